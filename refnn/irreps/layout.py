@@ -63,6 +63,11 @@ def components_of(degree: int) -> slice:
     return slice(degree**2, (degree + 1) ** 2)
 
 
+def orders_of(degree: int) -> list[int]:
+    """Return the order m of each component of `degree`: +l, -l, ..., +1, -1, 0."""
+    return [sign * m for m in range(degree, 0, -1) for sign in (1, -1)] + [0]
+
+
 def checked_max_degree(max_degree: object) -> int:
     """Return `max_degree` as an int, refusing all but non-negative integers."""
     problem = f"max_degree must be a non-negative integer, got {max_degree!r}"

@@ -1,0 +1,48 @@
+"""An equivariant nonlinearity: scale each feature by a function of its invariant component."""
+
+from collections.abc import Callable
+
+import numpy as np
+from autograd.extend import defjvp, defvjp, primitive
+from numpy.typing import ArrayLike
+
+from refnn.irreps._arrays import Array, cast, to_float64
+from refnn.irreps.layout import layout_of
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """Return 1 / (1 + exp(-x)). It and its derivatives are accurate in both tails."""
+    x, dtype = to_float64(x, "x")
+    return cast(_sigmoid(x), dtype)
+
+
+def gate(x: ArrayLike, function: Callable[[Array], ArrayLike] = sigmoid) -> Array:
+    """Return y[..., p, n, f] = function(x[..., 0, 0, f]) x[..., p, n, f].
+
+    The "0+" component is unchanged by rotation and inversion, so the gate commutes with both.
+    `function` maps a float64 array of shape (..., 1, 1, F) to one of the same shape. The default
+    makes this SiLU on the scalars.
+    """
+    x, dtype = to_float64(x, "x")
+    layout_of(x.shape)
+    if not callable(function):
+        raise TypeError(f"function must be callable, such as sigmoid, got {function!r}")
+    scalars = 1 * x[..., :1, :1, :]  # a copy, in case the function works in place
+    factors, _ = to_float64(function(scalars), "the result of function")
+    if factors.shape != scalars.shape:
+        raise ValueError(
+            f"function must keep the shape of its argument, {scalars.shape}, got {factors.shape}"
+        )
+    return cast(factors * x, dtype)
+
+
+@primitive
+def _sigmoid(x: Array) -> Array:
+    decay = np.exp(-np.abs(x))  # at most 1, so it cannot overflow
+    value: Array = np.where(x >= 0, 1, decay) / (1 + decay)
+    return value
+
+
+# The slope s(x) s(-x) equals s (1 - s), without its cancellation for large x.
+defvjp(_sigmoid, lambda y, x: lambda dy: dy * y * _sigmoid(-x))
+defjvp(_sigmoid, lambda dx, y, x: dx * y * _sigmoid(-x))
