@@ -1,0 +1,1 @@
+"""Modules as immutable values, and the bridge that lets autograd differentiate them."""

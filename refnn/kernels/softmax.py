@@ -1,0 +1,31 @@
+"""Softmax over the last axis.
+
+forward     pⱼ  = exp(sⱼ − m) / Σₖ exp(sₖ − m)        m = maxₖ sₖ
+backward    dsⱼ = pⱼ (dpⱼ − Σₖ pₖ dpₖ)
+
+Subtracting m changes nothing but keeps exp from overflowing. A row of −∞ alone gives zeros.
+"""
+
+import numpy as np
+
+from refnn.kernels.steps import Step
+from refnn.kernels.traceable import Array, constant, row_sum
+
+
+def softmax_forward(scores: Array) -> tuple[Array, Array]:
+    # A finite start avoids −∞ − (−∞).
+    peak = constant(scores).max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)  # (..., 1)
+    weights = np.exp(scores - peak)  # (..., keys)
+    total = row_sum(weights)  # (..., 1): at least 1, or 0 for a row of −∞
+    weights /= total + (total == 0)
+    return weights, weights
+
+
+def softmax_backward(weights: Array, dweights: Array, mean_dweights: Array) -> Array:
+    """`mean_dweights` is Σₖ pₖ dpₖ, of shape (..., 1), for which attention has a short cut."""
+    dscores = dweights - mean_dweights
+    dscores *= weights
+    return dscores
+
+
+SOFTMAX = Step(softmax_forward, softmax_backward)

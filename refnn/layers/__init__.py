@@ -1,0 +1,1 @@
+"""Options, shape checks and initialisers around the kernels."""

@@ -1,0 +1,49 @@
+"""Initialisers: functions of `(rng, shape, dtype)` that return an array."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refnn.core.arrays import Array
+from refnn.core.inference import Initializer
+
+__all__ = ["lecun_normal", "normal", "ones", "uniform", "xavier_uniform", "zeros"]
+
+# The standard deviation of N(0, 1) cut off at ±2: √(1 − 4 φ(2) / erf(√2)).
+_TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
+
+
+def zeros(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """All zeros."""
+    return np.zeros(shape, dtype)
+
+
+def ones(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """All ones."""
+    return np.ones(shape, dtype)
+
+
+def normal(std: float = 1.0) -> Initializer:
+    """An initialiser that draws from N(0, std²)."""
+    return lambda rng, shape, dtype: rng.normal(0, std, shape).astype(dtype)
+
+
+def uniform(bound: float) -> Initializer:
+    """An initialiser that draws from U(−bound, bound). PyTorch's linear layers use 1 / √in."""
+    return lambda rng, shape, dtype: rng.uniform(-bound, bound, shape).astype(dtype)
+
+
+def xavier_uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Uniform with variance 2 / (in + out), for a matrix."""
+    return np.asarray(uniform(math.sqrt(6 / sum(shape)))(rng, shape, dtype))
+
+
+def lecun_normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """A normal cut off at two standard deviations, with variance 1 / in, for an (in, out) kernel."""
+    values = rng.standard_normal(shape)
+    while (outside := np.abs(values) > 2).any():
+        values[outside] = rng.standard_normal(outside.sum())
+    return (values / (_TRUNCATED_STD * math.sqrt(shape[0]))).astype(dtype)
