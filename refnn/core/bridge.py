@@ -4,7 +4,6 @@ It makes a module a value that autograd can differentiate with respect to, and i
 hand-written backward pass the VJP of its forward pass.
 """
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,8 +82,14 @@ class _ModuleSpace(VSpace):
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.space = vspace(module.parameters())
-        self.size = self.space.size
+
+    @property
+    def space(self) -> Any:
+        return vspace(self.module.parameters())
+
+    @property
+    def size(self) -> int:
+        return self.space.size
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ModuleSpace) and self.space == other.space
@@ -99,7 +104,7 @@ class _ModuleSpace(VSpace):
         return (_pack(arrays, self.module) for arrays in self.space.standard_basis())
 
     def _add(self, x: Any, y: Any) -> Any:
-        return x.map(operator.add, y)
+        return _pack(_LeavesSpace(None)._mut_add(_unpack(x), _unpack(y)), self.module)
 
     _mut_add = _add  # parameters are read-only
 
@@ -140,17 +145,17 @@ def _unpack(module: Any) -> _Leaves:
 
 @primitive
 def _pack(leaves: Arrays, like: Any) -> Any:
-    plain = like.parameters()
-    # The cast is for autograd's own VJPs, many of which turn float32 into float64.
-    arrays = {n: _take(leaves, n, plain).astype(plain[n].dtype, copy=False) for n in plain}
-    return like._holding({name: read_only(array) for name, array in arrays.items()})
+    arrays = {}
+    for name, old in like.parameters().items():
+        new = leaves[name] if name in leaves else np.zeros(old.shape, old.dtype)
+        # Many of autograd's own VJPs turn float32 into float64.
+        arrays[name] = new if isbox(new) else read_only(np.asarray(new, old.dtype))
+    return like._holding(arrays)
 
 
 @primitive
 def _take(leaves: Arrays, name: str, like: Arrays) -> Array:
-    if name not in leaves:
-        return np.zeros(like[name].shape, like[name].dtype)
-    return leaves[name] if isbox(leaves[name]) else np.asarray(leaves[name])
+    return leaves[name] if name in leaves else np.zeros(like[name].shape, like[name].dtype)
 
 
 @primitive

@@ -62,7 +62,9 @@ def drawn(module: Any, input_shape: Any, rng: "np.random.Generator | None") -> A
             continue
         array = real_array(initializer(rng, tuple(shape), dtype), f"the initial {name}")
         if array.shape != tuple(shape):
-            raise ValueError(f"the initialiser of {name} gave shape {array.shape}; expected {shape}")
+            raise ValueError(
+                f"the initialiser of {name} gave shape {array.shape}; expected {shape}"
+            )
         arrays[name] = own_parameter(array.astype(dtype, copy=False), name)
     return arrays
 
@@ -82,7 +84,9 @@ def output_shape(model: tree.Node, shape: Sequence[int | None]) -> Shape:
 def _probed(model: Any, x: Any, kwargs: Any, rng: Any, again: bool) -> tuple[Any, list[Array]]:
     copy = tree.rebuilt(model, lambda _, part: vars(part).update(_probe=_Probe(rng, again)))
     if is_shape(x):
-        shapes = dict.fromkeys(tuple(n if s is None else s for s in checked_shape(x)) for n in (2, 3))
+        shapes = dict.fromkeys(
+            tuple(n if s is None else s for s in checked_shape(x)) for n in (2, 3)
+        )
         inputs = [np.zeros(shape, np.float32) for shape in shapes]
     else:
         inputs = [real_array(x, "x")]

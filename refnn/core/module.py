@@ -114,9 +114,9 @@ class Module(tree.Node):
         """The output, and what `backward` needs."""
         x = real_array(x, "x")
         traced = (self,) if x.dtype.kind in "biu" else (self, x)  # indices have no gradient
-        pullback, y = autograd.make_vjp(
-            lambda t: t[0](t[1] if len(t) > 1 else x, *args, **kwargs)
-        )(traced)
+        pullback, y = autograd.make_vjp(lambda t: t[0](t[1] if len(t) > 1 else x, *args, **kwargs))(
+            traced
+        )
         return y, (pullback, np.shape(y))
 
     def backward(self, saved: Any, dy: ArrayLike) -> tuple[Any, Arrays]:

@@ -19,6 +19,8 @@ def flattened(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 def below(prefix: str, arrays: Arrays) -> Arrays:
     """The entries whose names start with `prefix`, without it."""
+    if not prefix:
+        return arrays
     return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}
 
 

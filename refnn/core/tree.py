@@ -1,7 +1,7 @@
 """Walk and copy a tree of modules, whose children sit in fields, tuples and dicts."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from refnn.core.bridge import opened
 
 class Node:
     """A value made of its fields."""
+
+    _has_children: ClassVar[bool] = True  # False spares a search of its fields
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and _equal(vars(self), vars(other))
@@ -25,7 +27,7 @@ _BRANCHES = (Node, tuple, dict)
 
 def _entries(value: Any) -> Any:
     if isinstance(value, Node):
-        return vars(value).items()
+        return vars(value).items() if value._has_children else ()
     return value.items() if isinstance(value, dict) else enumerate(value)
 
 
@@ -62,7 +64,7 @@ def rebuilt(value: Root, edit: Callable[[str, Any], object], prefix: str = "") -
     if not isinstance(value, Node):
         return _like(value, entries)
     copy = object.__new__(type(value))
-    vars(copy).update(entries)
+    vars(copy).update(vars(value) | entries)
     edit(prefix, copy)
     return copy
 

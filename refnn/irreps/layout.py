@@ -40,20 +40,23 @@ def layout_of(shape: Sequence[int | None], name: str = "x") -> tuple[int, int]:
     The leading sizes and F may be None, for unknown.
     """
     shape = tuple(shape)
-    problem = f"{name} must have shape (..., P, (max_degree+1)**2, features), got {shape}"
+
+    def refusal(reason: str) -> ValueError:
+        expected = "(..., P, (max_degree+1)**2, features)"
+        return ValueError(f"{name} must have shape {expected}, got {shape}: {reason}")
+
     if len(shape) < 3:
-        raise ValueError(f"{problem}: it needs at least 3 axes")
+        raise refusal("it needs at least 3 axes")
     parities, size = shape[-3:-1]
     if parities is None or size is None:
-        raise ValueError(f"{problem}: the sizes of axes -3 and -2 must be known")
+        raise refusal("the sizes of axes -3 and -2 must be known")
     if parities not in (1, 2):
-        raise ValueError(f"{problem}: P (axis -3) must be 1 or 2")
+        raise refusal("P (axis -3) must be 1 or 2")
     root = math.isqrt(max(size, 0))
     if root == 0 or root**2 != size:
         nearest = f"sizes are {root**2} and {(root + 1) ** 2}" if root else "size is 1"
-        raise ValueError(
-            f"{problem}: the degree axis (-2) must be a positive square; "
-            f"the nearest valid {nearest}"
+        raise refusal(
+            f"the degree axis (-2) must be a positive square; the nearest valid {nearest}"
         )
     return int(parities), root - 1
 

@@ -43,7 +43,9 @@ def plan_blocks(arrays: Arrays) -> list[Block]:
 
 
 def _broadcast_index(mask: Array, index: tuple[slice, ...]) -> Index:
-    return tuple(part if size > 1 else slice(None) for part, size in zip(index, mask.shape[:3], strict=True))
+    return tuple(
+        part if size > 1 else slice(None) for part, size in zip(index, mask.shape[:3], strict=True)
+    )
 
 
 def _visible_keys(masks: list[Array], length: int) -> slice:
@@ -64,8 +66,10 @@ def blocked_attention_forward(tape: Tape, arrays: Arrays, drop: Drop) -> tuple[A
     def forward(inputs: Arrays, number: int, keep: bool) -> tuple[Array, Any]:
         return attention_forward(tape.blank(keep), inputs, drop.fork(number))
 
-    job = Blocked(forward, arrays, plan_blocks(arrays), tape.parallel)
-    out, kept = blocked_forward(job, np.zeros(q.shape, q.dtype), tape.keep and length <= LONGEST_KEPT)
+    job = Blocked(forward, arrays, plan_blocks(arrays))
+    out, kept = blocked_forward(
+        job, np.empty(q.shape, q.dtype), tape.keep and length <= LONGEST_KEPT
+    )
     return out, (job, kept)
 
 

@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnn.kernels.threads import parallel_map
-from refnn.kernels.traceable import Array, Arrays, Index, accumulate, is_traced, put
+from refnn.kernels.threads import map_blocks
+from refnn.kernels.traceable import Array, Arrays, Index, accumulate, put
+
+# glibc gives large freed arrays back to the system, and faulting their pages in again takes up
+# to a third of a backward pass. Once it has seen an array of this size freed, it keeps up to
+# twice as much for reuse. The pages are never touched, so this costs nothing.
+np.empty(31 * 2**20, np.uint8)
 
 
 class Block(NamedTuple):
@@ -25,7 +30,6 @@ class Blocked(NamedTuple):
     forward: Callable[[Arrays, int, bool], tuple[Array, Any]]  # (inputs, block number, keep)
     arrays: Arrays
     blocks: Sequence[Block]
-    parallel: bool
 
     def run(self, block: Block, keep: bool) -> tuple[Array, Any]:
         sliced = {name: self.arrays[name][index] for name, index in block.reads.items()}
@@ -39,14 +43,14 @@ def even_slices(size: int, at_most: int) -> list[slice]:
 
 
 def blocked_forward(job: Blocked, y: Array, keep: bool) -> tuple[Array, list[Any]]:
-    """Fill the zeros `y`. Without `keep`, a backward pass runs each block's forward again."""
+    """Fill `y`. Without `keep`, a backward pass runs each block's forward again."""
 
     def run(block: Block) -> tuple[Array, Any]:
         part, saved = job.run(block, keep)
         return part, saved if keep else None
 
     kept = []
-    results = (parallel_map if job.parallel else map)(run, job.blocks)
+    results = map_blocks(run, job.blocks)
     for block, (part, saved) in zip(job.blocks, results, strict=True):
         y = put(y, block.writes, part)
         kept.append(saved)
@@ -61,7 +65,7 @@ def blocked_backward(
         return backward(saved, dy[block.writes])
 
     grads: Arrays = {}
-    results = (parallel_map if job.parallel and not is_traced(dy) else map)(run, job.blocks)
+    results = map_blocks(run, job.blocks)
     for block, parts in zip(job.blocks, results, strict=True):
         for name, part in parts.items():
             if part is None:
@@ -69,7 +73,9 @@ def blocked_backward(
             if name in grads:
                 grads[name] = accumulate(grads[name], block.reads.get(name, ...), part)
             elif name in block.reads:
-                grads[name] = put(np.zeros(job.arrays[name].shape, dy.dtype), block.reads[name], part)
+                grads[name] = put(
+                    np.zeros(job.arrays[name].shape, dy.dtype), block.reads[name], part
+                )
             else:
                 grads[name] = part
     return grads

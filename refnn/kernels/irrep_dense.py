@@ -32,7 +32,7 @@ def _restored(x: Array, leading: tuple[int, ...]) -> Array:
 
 def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array, Saved]:
     leading, features = x.shape[:-3], params["0+.kernel"].shape[1]
-    y = _by_component(np.zeros((*x.shape[:-1], features), x.dtype))  # (P, M, N, out)
+    y = _by_component(np.empty((*x.shape[:-1], features), x.dtype))  # (P, M, N, out)
     x = _by_component(x)  # (P, M, N, in)
     for name, parity, components in layout:
         block = parity, components
@@ -45,7 +45,7 @@ def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array
 def irrep_dense_backward(saved: Saved, dy: Array) -> Arrays:
     x, params, layout = saved
     leading = dy.shape[:-3]
-    dx = _by_component(np.zeros((*dy.shape[:-1], x.shape[-1]), dy.dtype))  # (P, M, N, in)
+    dx = _by_component(np.empty((*dy.shape[:-1], x.shape[-1]), dy.dtype))  # (P, M, N, in)
     dy = _by_component(dy)  # (P, M, N, out)
     grads = {}
     for name, parity, components in layout:

@@ -34,7 +34,7 @@ def split_heads(x: Array, head_size: int) -> Array:
 def merge_heads(*groups: Array) -> Array:
     """n arrays of (B, H, T, d) -> (B, T, n H d)"""
     batch, heads, length, head_size = groups[0].shape
-    merged = np.zeros((batch, length, len(groups), heads, head_size), groups[0].dtype)
+    merged = np.empty((batch, length, len(groups), heads, head_size), groups[0].dtype)
     for n, group in enumerate(groups):
         merged = put(merged, np.s_[:, :, n], group.swapaxes(1, 2))
     return merged.reshape(batch, length, len(groups) * heads * head_size)

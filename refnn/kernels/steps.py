@@ -23,15 +23,14 @@ Steps: TypeAlias = Mapping[str, Step]
 class Tape:
     """One run of a chain: it calls steps by name, and holds what their backward passes need.
 
-    With `keep=False` it holds nothing. With `parallel=True`, blocks may run on several threads.
+    With `keep=False` it holds nothing.
     """
 
-    __slots__ = ("keep", "parallel", "saved", "steps")
+    __slots__ = ("keep", "saved", "steps")
 
-    def __init__(self, steps: Steps, keep: bool = True, parallel: bool = False) -> None:
+    def __init__(self, steps: Steps, keep: bool = True) -> None:
         self.steps = steps
         self.keep = keep
-        self.parallel = parallel
         self.saved: dict[str, Any] = {}
 
     def forward(self, name: str, *inputs: Any) -> Array:
@@ -45,7 +44,7 @@ class Tape:
 
     def blank(self, keep: bool) -> "Tape":
         """A new tape over the same steps."""
-        return Tape(self.steps, keep, self.parallel)
+        return Tape(self.steps, keep)
 
 
 def recording(steps: Steps, outputs: Arrays) -> Steps:

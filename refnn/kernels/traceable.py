@@ -4,6 +4,7 @@ Second derivatives come from autograd tracing the kernels, so all that a kernel 
 Operators, ufuncs, indexing and `reshape` do. The rest is here, each with its derivative.
 """
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -21,10 +22,17 @@ def is_traced(x: object) -> bool:
     return isinstance(x, Box)
 
 
-@notrace_primitive
 def constant(x: Array) -> Array:
     """The value of `x`, with no gradient flowing through it."""
-    return x
+    return _untraced(x) if isinstance(x, Box) else x
+
+
+_untraced = notrace_primitive(lambda x: x)
+
+
+@functools.lru_cache(maxsize=32)
+def _filled(value: int, size: Any, dtype: DTypeLike) -> Array:
+    return np.full(size, value, dtype)
 
 
 def as_rows(x: Array) -> Array:
@@ -35,13 +43,13 @@ def as_rows(x: Array) -> Array:
 # A product with ones is several times faster than `sum` along a short axis.
 def row_sum(x: Array) -> Array:
     """Sum over the last axis: (..., n) -> (..., 1)."""
-    return (as_rows(x) @ np.ones(x.shape[-1], x.dtype)).reshape(*x.shape[:-1], 1)
+    return (as_rows(x) @ _filled(1, x.shape[-1], x.dtype)).reshape(*x.shape[:-1], 1)
 
 
 def token_sum(x: Array) -> Array:
     """Sum over the leading axes: (..., n) -> (n,)."""
     rows = as_rows(x)
-    return np.ones(len(rows), x.dtype) @ rows
+    return _filled(1, len(rows), x.dtype) @ rows
 
 
 def row_dot(a: Array, b: Array) -> Array:
@@ -52,9 +60,9 @@ def row_dot(a: Array, b: Array) -> Array:
 
 
 def put(target: Array, index: Index, part: Array) -> Array:
-    """`target[index] = part`, for a slice of zeros that the caller owns. Use the result."""
+    """`target[index] = part`, for a `target` that the caller owns. Use the result."""
     if is_traced(target) or is_traced(part):
-        return target + _among_zeros(part, index, target.shape)
+        return replace(target, index) + _among_zeros(part, index, target.shape)
     target[index] = part
     return target
 
@@ -70,7 +78,7 @@ def put_product(target: Array, index: Index, a: Array, b: Array) -> Array:
 def accumulate(target: Array, index: Index, part: Array) -> Array:
     """`target[index] += part`, for a `target` that the caller owns. Use the result."""
     if is_traced(target) or is_traced(part):
-        return put(target, index, part + np.zeros(constant(target)[index].shape, target.dtype))
+        return put(target, index, target[index] + part)
     target[index] += part
     return target
 
@@ -80,10 +88,12 @@ def _among_zeros(part: Array, index: Index, shape: tuple[int, ...]) -> Array:
     return put(np.zeros(shape, part.dtype), index, part)
 
 
-@primitive
 def cast(x: Array, dtype: DTypeLike) -> Array:
     """`x` as a C-ordered array of `dtype`. Its gradient keeps the dtype of `x`."""
-    return np.asarray(x, dtype, order="C")
+    return _cast(x, dtype) if isinstance(x, Box) else np.asarray(x, dtype, order="C")
+
+
+_cast = primitive(cast)
 
 
 @primitive
@@ -97,7 +107,7 @@ def replace(x: Array, where: Index, value: Array | float = 0.0) -> Array:
 @primitive
 def positive_part(x: Array) -> Array:
     """max(x, 0), with slope 0 at 0 where autograd's `maximum` has 0.5."""
-    return np.maximum(x, np.zeros(x.shape[-1:], x.dtype))  # a scalar 0 is not vectorised
+    return np.maximum(x, _filled(0, x.shape[-1:], x.dtype))  # a scalar 0 is not vectorised
 
 
 @primitive
@@ -115,8 +125,8 @@ def normal_pdf(x: Array) -> Array:
 
 defvjp(_among_zeros, lambda _, part, index, shape: lambda g: g[index])
 def_linear(_among_zeros)
-defvjp(cast, lambda _, x, dtype: lambda g: cast(g, np.asarray(constant(x)).dtype))
-def_linear(cast)
+defvjp(_cast, lambda _, x, dtype: lambda g: cast(g, np.asarray(constant(x)).dtype))
+def_linear(_cast)
 defvjp(replace, lambda _, x, where, value=0.0: lambda g: replace(g, where))
 defjvp(replace, lambda g, _, x, where, value=0.0: replace(g, where))
 defvjp(positive_part, lambda _, x: lambda g: g * (x > 0))

@@ -79,8 +79,8 @@ class IrrepDense(Layer):
         widths = list(super()._possible_inputs(given))
         return [(p, (n + 1) ** 2, *width) for n in degrees for p in (2, 1) for width in widths]
 
-    def _dtypes(self, arrays: Arrays) -> tuple[DType, DType]:
-        dtype, working = super()._dtypes(arrays)
+    def _dtypes(self, x: Array) -> tuple[DType, DType]:
+        dtype, working = super()._dtypes(x)
         return dtype, FLOAT64 if self.precision == "highest" else working
 
     def _default_steps(self) -> Steps:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,15 +39,16 @@ class Saved(NamedTuple):
 
     kernel: Any
     output_shape: tuple[int, ...]
+    inputs: Arrays
+    dtype: DType
     working_dtype: DType
-    gradient_dtypes: dict[str, DType]
 
 
 @functools.cache
-def _promoted(dtypes: frozenset[DType]) -> DType | None:
-    floats = [dtype for dtype in dtypes if is_float(dtype)]
-    if len(floats) < 2:
-        return floats[0] if floats else None
+def _promoted(default: DType, *dtypes: DType) -> DType:
+    floats = {dtype for dtype in dtypes if is_float(dtype)} or {default}
+    if len(floats) == 1:
+        return floats.pop()
     return FLOAT64 if FLOAT64 in floats else FLOAT32  # float32 holds both half types
 
 
@@ -62,6 +63,7 @@ class Layer(Module):
     dtype: Any = None
     param_dtype: Any = FLOAT32
     _weights: Arrays = dataclasses.field(default_factory=dict, repr=False)
+    _has_children: ClassVar[bool] = False
     _steps: Steps | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -102,7 +104,9 @@ class Layer(Module):
         """A new layer with some of its steps replaced. It runs them in order, on one thread."""
         if unknown := sorted(steps.keys() - self.steps.keys()):
             raise ValueError(f"steps has {unknown}; expected names among {list(self.steps)}")
-        return tree.rebuilt(self, lambda _, layer: vars(layer).update(_steps={**self.steps, **steps}))
+        return tree.rebuilt(
+            self, lambda _, layer: vars(layer).update(_steps={**self.steps, **steps})
+        )
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -135,46 +139,41 @@ class Layer(Module):
 
     def _call(self, arrays: Arrays, drop: Drop = NO_DROP) -> Array:
         if inference.is_probing(self):
-            return np.zeros(self._output_shape(arrays["x"].shape), self._dtypes(arrays)[0])  # type: ignore[arg-type]
+            return np.zeros(self._output_shape(arrays["x"].shape), self._dtypes(arrays["x"])[0])  # type: ignore[arg-type]
         if any(map(is_traced, arrays.values())):
             return call_pair(lambda values: self._run(values, drop), self._pull, arrays)
         return self._run(arrays, drop, keep=False)[0]
 
-    def _dtypes(self, arrays: Arrays) -> tuple[DType, DType]:
+    def _dtypes(self, x: Array) -> tuple[DType, DType]:
         """The dtype of the result, and the dtype to compute in."""
         dtype = self.dtype
         if dtype is None:
-            dtype = _promoted(frozenset([arrays[name].dtype for name in ("x", *self._weights)]))
-        dtype = self.param_dtype if dtype is None else dtype
+            dtype = _promoted(self.param_dtype, x.dtype, *[w.dtype for w in self._weights.values()])
         return dtype, (FLOAT64 if dtype == FLOAT64 else FLOAT32)
 
+    @np.errstate(all="ignore")  # as in the frameworks, NaN and ∞ just propagate
     def _run(self, arrays: Arrays, drop: Drop = NO_DROP, keep: bool = True) -> tuple[Array, Saved]:
-        dtype, working = self._dtypes(arrays)
-        tape = Tape(self.steps, keep, self._may_use_threads() and not is_traced(arrays["x"]))
-        with np.errstate(all="ignore"):  # as in the frameworks, NaN and ∞ just propagate
-            y, saved = self._forward(tape, self._converted(arrays, dtype, working), drop)
-            y = y if working == dtype else cast(y, dtype)
-        dtypes = {n: x.dtype if is_float(x.dtype) else dtype for n, x in arrays.items() if keep}
-        return y, Saved(saved, y.shape, working, dtypes)
+        dtype, working = self._dtypes(arrays["x"])
+        tape = Tape(self.steps, keep)
+        y, saved = self._forward(tape, self._converted(arrays, dtype, working), drop)
+        y = y if working is dtype else cast(y, dtype)
+        return y, Saved(saved, y.shape, arrays, dtype, working)
 
     def _converted(self, arrays: Arrays, dtype: DType, working: DType) -> Arrays:
-        converted = arrays | {"x": cast(arrays["x"], arrays["x"].dtype)}  # in C order
-        for name in ("x", *self._weights):
-            if not converted[name].dtype == dtype == working:
-                converted[name] = cast(cast(converted[name], dtype), working)
+        """Round the input and the parameters to `dtype`, and hold them in `working`."""
+        converted = arrays | {"x": cast(cast(arrays["x"], dtype), working)}
+        for name in self._weights:
+            if not arrays[name].dtype is dtype is working:
+                converted[name] = cast(cast(arrays[name], dtype), working)
         return converted
 
     def _pull(self, saved: Saved, dy: Array, wanted: Collection[str]) -> Arrays:
         with np.errstate(all="ignore"):
             grads = self._backward(saved.kernel, cast(dy, saved.working_dtype), wanted)
-            return {
-                name: grads[name] if grads[name].dtype == dtype else cast(grads[name], dtype)
-                for name, dtype in saved.gradient_dtypes.items()
-                if name in wanted
-            }
-
-    def _may_use_threads(self) -> bool:
-        return self._steps is None
+            for name in wanted:
+                if (dtype := saved.inputs[name].dtype) != saved.working_dtype:
+                    grads[name] = cast(grads[name], dtype if is_float(dtype) else saved.dtype)
+        return {name: grads[name] for name in wanted}
 
     def _own(self) -> Arrays:
         return self._weights

@@ -12,6 +12,7 @@ from refnn.kernels.dropout import NO_DROP, Drop
 from refnn.kernels.padding import forward_past_padding
 from refnn.kernels.sequences import sequences_backward, sequences_forward
 from refnn.kernels.steps import Tape, recording
+from refnn.kernels.traceable import is_traced
 from refnn.layers.layer import Layer, Saved, checked_width, dropout_for
 from refnn.layers.masks import additive_masks
 
@@ -70,7 +71,7 @@ class SequenceLayer(Layer):
         with np.errstate(all="ignore"):
             forward_past_padding(
                 lambda inputs: (self._chain(tape, inputs, NO_DROP), None),
-                self._converted(arrays, *self._dtypes(arrays)),
+                self._converted(arrays, *self._dtypes(arrays["x"])),
             )
         return {name: y for name, y in outputs.items() if "dropout" not in name and name != "mix"}
 
@@ -81,7 +82,11 @@ class SequenceLayer(Layer):
         raise NotImplementedError
 
     def _forward(self, tape: Tape, arrays: Arrays, drop: Drop) -> tuple[Array, Any]:
-        return sequences_forward(self._chain, tape, arrays, drop)
+        threads = self._may_use_threads() and not is_traced(arrays["x"])
+        return sequences_forward(self._chain, tape, arrays, drop, threads)
+
+    def _may_use_threads(self) -> bool:
+        return self._steps is None
 
     def _backward(self, saved: Any, dy: Array, wanted: Collection[str]) -> Arrays:
         return sequences_backward(lambda tape, d: self._chain_backward(tape, d, wanted), saved, dy)
@@ -92,7 +97,7 @@ class SequenceLayer(Layer):
             batch, length, _ = arrays["x"].shape
             arrays |= additive_masks(
                 (batch, self.nhead, length),
-                self._dtypes(arrays)[1],
+                self._dtypes(arrays["x"])[1],
                 self.is_causal,
                 src_mask,
                 src_key_padding_mask,

@@ -62,7 +62,9 @@ class Sequential(Module):
         shape = checked_shape(shape)
         for position, layer in enumerate(self.layers):
             try:
-                shape = (layer if isinstance(layer, Module) else _Function(layer)).output_shape(shape)
+                shape = (layer if isinstance(layer, Module) else _Function(layer)).output_shape(
+                    shape
+                )
             except ValueError as error:
                 raise ValueError(f"layer {position} of this Sequential: {error}") from None
         return shape
