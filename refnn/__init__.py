@@ -1,7 +1,7 @@
 """refnn: a NumPy reference for the transformer encoder layer and the irrep Dense."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from refnn import irreps
 from refnn.core.module import Module, Parameter
@@ -12,10 +12,17 @@ from refnn.layers.parts import Activation, Dropout, LayerNorm, Linear
 from refnn.layers.self_attention import SelfAttention
 from refnn.layers.sequential import Sequential
 
+if TYPE_CHECKING:
+    from refnn.core.pairs import differentiable
+    from refnn.layers.stack import TransformerEncoder
+    from refnn.training import Embedding, adamw, cross_entropy, sgd
+    from refnn.weights import load, load_state, save, to_flax
+
 __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "Dropout",
+    "Embedding",
     "IrrepDense",
     "LayerNorm",
     "Linear",
@@ -23,14 +30,37 @@ __all__ = [
     "Parameter",
     "SelfAttention",
     "Sequential",
+    "TransformerEncoder",
     "TransformerEncoderLayer",
+    "adamw",
+    "cross_entropy",
+    "differentiable",
     "initializers",
     "irreps",
+    "load",
+    "load_state",
+    "save",
+    "sgd",
+    "to_flax",
 ]
 
+# These load on first use, which keeps `import refnn` quick.
+_SUBPACKAGES = ("backends", "conformance", "plot")
+_HOMES = {
+    "differentiable": "core.pairs",
+    "TransformerEncoder": "layers.stack",
+    **dict.fromkeys(("Embedding", "adamw", "cross_entropy", "sgd"), "training"),
+    **dict.fromkeys(("load", "load_state", "save", "to_flax"), "weights"),
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """Import the heavy subpackages on first use."""
-    if name in ("backends", "conformance", "plot"):
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"refnn.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"refnn.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'refnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,33 @@
+"""A stack of encoder layers with a final norm, which pre-norm models need."""
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from refnn.core.arrays import Array
+from refnn.core.module import Module
+from refnn.layers.sequential import Sequential
+
+
+class TransformerEncoder(Sequential):
+    """`layers` in turn, then `norm` if given: `TransformerEncoder([layer] * 6, LayerNorm())`.
+
+    Each position in the list has parameters of its own. Their names are those of
+    `torch.nn.TransformerEncoder`: "layers.0.", "layers.1.", ... and "norm.".
+    """
+
+    norm: Module | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layers, list | tuple):
+            got = type(self.layers).__name__
+            raise TypeError(f"layers is a {got}; expected a list, such as [layer] * 6")
+        if not isinstance(self.norm, Module | None):
+            raise TypeError(
+                f"norm is {self.norm!r}; expected a module such as LayerNorm(), or None"
+            )
+        Sequential(self.layers)  # checks each layer
+
+    def __call__(self, x: ArrayLike, *args: Any, **kwargs: Any) -> Array:
+        y = super().__call__(x, *args, **kwargs)
+        return y if self.norm is None else self.norm(y)

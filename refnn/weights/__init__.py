@@ -1,0 +1,6 @@
+"""Weights in and out: refnn's own files, and those of PyTorch, mlr3torch and e3x."""
+
+from refnn.weights.foreign import to_flax
+from refnn.weights.saving import load, load_state, save
+
+__all__ = ["load", "load_state", "save", "to_flax"]
