@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeGuard
 
+import autograd.numpy as anp
 import numpy as np
 from autograd.extend import Box
 from numpy.typing import ArrayLike, NDArray
@@ -20,7 +21,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 def real_array(value: ArrayLike, name: str) -> Array:
     """`value` as an array of floats, integers or booleans. A traced array passes through."""
     if isinstance(value, Box):
-        array: Array = value
+        array: Array = value if getattr(value, "ndim", 0) else anp.array(value)  # Python floats
     else:
         try:
             array = np.asarray(value)
@@ -40,6 +41,11 @@ def read_only(array: Array) -> Array:
     view = np.asarray(array).view()
     view.setflags(write=False)
     return view
+
+
+def copy_as(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A traced array passes through, as autograd has no forward mode for `astype`."""
+    return array if isinstance(array, Box) else np.array(array, dtype)
 
 
 def own_parameter(value: ArrayLike, name: str) -> Array:

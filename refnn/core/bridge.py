@@ -59,8 +59,15 @@ class _ModuleBox(Box):
             self._opened = module._holding({n: _take(leaves, n, plain) for n in plain})
         return self._opened
 
+    # With these two, `isinstance` and `dataclasses.replace` see the module.
+    __class__ = property(lambda self: type(getval(self)))
+    __dataclass_fields__ = property(lambda self: getval(self).__dataclass_fields__)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._open(), name)
+
+    def __repr__(self) -> str:
+        return repr(self._open())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._open()(*args, **kwargs)
@@ -192,6 +199,8 @@ def call_pair(forward: Forward, backward: Backward, arrays: Arrays) -> Array:
 @primitive
 def _run(call: _Call, *values: Array) -> Array:
     y, call.saved = call.forward(dict(zip(call.names, values, strict=True)))
+    if isinstance(y, np.ndarray) and y.dtype.kind == "V":
+        register_array(y.dtype.type)  # autograd does not know bfloat16 scalars, such as y.sum()
     return y
 
 

@@ -13,7 +13,9 @@ def as_text(module: Any) -> str:
     lines = [f"{name}: {x.dtype}{list(x.shape)}" for name, x in module._own().items()]
     if not module._is_ready():
         lines.append("(no parameters yet)")
-    lines += [f"{name}: {child!r}" for name, child in tree.children(module)]
+    for field, value in vars(module).items():
+        if _holds_modules(value):
+            lines += [f"{name}: {_brief(part)}" for name, part in tree.members(value, field)]
     return "\n".join([_heading(module), *(textwrap.indent(line, "  ") for line in lines)])
 
 
@@ -36,12 +38,18 @@ def _heading(module: Any) -> str:
     options = [
         f"{name}={_brief(value)}"
         for name, value in values.items()
-        if name not in module._declared and not any(tree.walk((value,)))
+        if name not in module._declared and not _holds_modules(value)
     ]
     return f"{type(module).__name__}({', '.join(options)})"
 
 
+def _holds_modules(value: Any) -> bool:
+    return any(tree.walk((value,)))
+
+
 def _brief(value: Any) -> str:
+    if type(value) is tuple:
+        return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     return str(value) if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))

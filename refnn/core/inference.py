@@ -83,6 +83,10 @@ def output_shape(model: tree.Node, shape: Sequence[int | None]) -> Shape:
 
 def _probed(model: Any, x: Any, kwargs: Any, rng: Any, again: bool) -> tuple[Any, list[Array]]:
     copy = tree.rebuilt(model, lambda _, part: vars(part).update(_probe=_Probe(rng, again)))
+    for _, part in tree.walk(copy):
+        # Fixed shapes need no input, and a parent may use such a module without calling it.
+        if part._declared and not any(callable(shape) for shape, _ in part._declared.values()):
+            require_parameters(part)
     if is_shape(x):
         shapes = dict.fromkeys(
             tuple(n if s is None else s for s in checked_shape(x)) for n in (2, 3)

@@ -4,14 +4,23 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import autograd
-import numpy as np
 from numpy.typing import ArrayLike
 
 from refnn.core import display, inference, tree
-from refnn.core.arrays import Array, Arrays, Seed, Shape, checked_dy, own_parameter, real_array
+from refnn.core.arrays import (
+    Array,
+    Arrays,
+    Seed,
+    Shape,
+    checked_dy,
+    copy_as,
+    is_shape,
+    own_parameter,
+    real_array,
+)
 from refnn.core.bridge import register_module
 from refnn.core.inference import Initializer, Specs
 from refnn.core.names import below, flattened, require_match
@@ -20,12 +29,14 @@ from refnn.core.names import below, flattened, require_match
 def Parameter(shape: Any = None, init: Initializer | None = None) -> Any:
     """Declare a field of a `Module` as a trainable array.
 
-    Pass the array to the constructor, or give `shape` and `init` and let `Module.init` draw it.
+    Pass the constructor an array (None omits it), or give `shape` and `init` for `Module.init`.
     `shape` is a tuple, or a function of the module and its input's shape. `init` is called as
     `init(rng, shape, dtype)`, with the module's `param_dtype` if it has one, else float32.
     """
     if (shape is None) != (init is None):
         raise TypeError("Parameter takes both shape and init, or neither")
+    if not (shape is None or callable(shape) or (is_shape(shape) and None not in shape)):
+        raise TypeError(f"shape is {shape!r}; expected a tuple of sizes, or a function")
     default: Any = dataclasses.MISSING if shape is None else None
     return dataclasses.field(default=default, metadata={Parameter: (shape, init)})
 
@@ -37,6 +48,13 @@ def _as_parameter(default: Any) -> Any:
     return dataclasses.field(default=default, metadata=Parameter().metadata)
 
 
+class _Saved(NamedTuple):
+    module: "Module"
+    pullback: Callable[[Array], Any]
+    x: Array
+    y: Array
+
+
 @dataclass_transform(frozen_default=True)
 class Module(tree.Node):
     """The base of layers and models. A subclass is a frozen dataclass with a `__call__`.
@@ -45,7 +63,11 @@ class Module(tree.Node):
     `autograd.grad(loss)(model)` returns a module of the same shape that holds the gradients.
     """
 
-    def __init_subclass__(cls: Any) -> None:
+    def __init_subclass__(cls: Any, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, member in vars(cls).items():
+            if isinstance(member, functools.cached_property):  # it would outlive the parameters
+                raise TypeError(f"{name} is a cached_property; a module needs a plain property")
         for name, annotation in inspect.get_annotations(cls).items():
             if annotation in (Parameter, "Parameter", "refnn.Parameter"):
                 setattr(cls, name, _as_parameter(vars(cls).get(name, dataclasses.MISSING)))
@@ -91,6 +113,8 @@ class Module(tree.Node):
 
     def map(self, function: Callable[..., ArrayLike], *others: "Module") -> Self:
         """Apply `function` to each parameter, beside the same parameter of each of `others`."""
+        if not all(isinstance(other, Module) for other in others):
+            raise TypeError("map takes modules after the function; with_parameters takes a dict")
         own, theirs = self.parameters(), [other.parameters() for other in others]
         for arrays in theirs:
             require_match(arrays, {n: x.shape for n, x in own.items()}, type(self).__name__)
@@ -113,17 +137,28 @@ class Module(tree.Node):
     def forward(self, x: ArrayLike, *args: Any, **kwargs: Any) -> tuple[Array, Any]:
         """The output, and what `backward` needs."""
         x = real_array(x, "x")
-        traced = (self,) if x.dtype.kind in "biu" else (self, x)  # indices have no gradient
-        pullback, y = autograd.make_vjp(lambda t: t[0](t[1] if len(t) > 1 else x, *args, **kwargs))(
-            traced
+        argnums = (0,) if x.dtype.kind in "biu" else (0, 1)  # indices have no gradient
+        pullback, y = autograd.make_vjp(lambda model, x: model(x, *args, **kwargs), argnums)(
+            self, x
         )
-        return y, (pullback, np.shape(y))
+        return y, _Saved(self, pullback, x, y)
 
     def backward(self, saved: Any, dy: ArrayLike) -> tuple[Any, Arrays]:
         """The gradients of the input (None for indices) and of the parameters."""
-        pullback, shape = saved
-        grads, *dx = pullback(checked_dy(dy, shape))
-        return (dx[0] if dx else None), grads.parameters()
+        self._require_own(saved, _Saved)
+        y = real_array(saved.y, "the output")
+        grads, *dx = saved.pullback(copy_as(checked_dy(dy, y.shape), y.dtype))
+        # Many of autograd's own VJPs turn float32 into float64.
+        return (copy_as(dx[0], saved.x.dtype) if dx else None), grads.parameters()
+
+    def _require_own(self, saved: Any, kind: type[Any]) -> None:
+        if not isinstance(saved, kind):
+            got = type(saved).__name__
+            raise TypeError(f"saved is a {got}; expected the second result of forward")
+        if saved.module is not self and saved.module != self:
+            raise ValueError(
+                "saved is from another module; expected the result of this one's forward"
+            )
 
     def __array__(self, *args: Any, **kwargs: Any) -> Array:
         # Otherwise `autograd.misc.flatten(module)` silently gives an array of one object.
@@ -147,7 +182,7 @@ class Module(tree.Node):
         vars(self).update({name: arrays[name] for name in self._declared if name in arrays})
 
     def _is_ready(self) -> bool:
-        return all(vars(self)[name] is not None for name in self._declared)
+        return all(vars(self)[n] is not None for n, (_, init) in self._declared.items() if init)
 
     def _specs(self, input_shape: Any) -> Specs:
         return {
@@ -157,5 +192,9 @@ class Module(tree.Node):
         }
 
     def _expected(self, given: Arrays) -> Mapping[str, Shape | None]:
-        fixed = {n: s if isinstance(s, tuple) else None for n, (s, _) in self._declared.items()}
-        return fixed | {name: array.shape for name, array in self._own().items()}
+        declared = {
+            name: None if callable(shape) else shape
+            for name, (shape, init) in self._declared.items()
+            if init or name in given
+        }
+        return declared | {name: array.shape for name, array in self._own().items()}

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from refnn.core.arrays import read_only
+from refnn.core.arrays import is_float, read_only
 from refnn.core.bridge import opened
 
 
@@ -19,6 +19,10 @@ class Node:
 
     def __hash__(self) -> int:
         return hash(type(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickling and deep copying make arrays writable.
+        vars(self).update(frozen(state))
 
 
 Root = TypeVar("Root", bound=Node)
@@ -46,13 +50,13 @@ def walk(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from walk(entry, f"{prefix}{key}.")
 
 
-def children(module: Node) -> Iterator[tuple[str, Any]]:
-    """The modules directly below, by name."""
-    last = None
-    for prefix, part in walk(vars(module)):
-        if last is None or not prefix.startswith(last):
-            last = prefix
-            yield prefix[:-1], part
+def members(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What a field holds inside its tuples and dicts, by dotted name."""
+    if isinstance(value, tuple | dict):
+        for key, entry in _entries(value):
+            yield from members(entry, f"{name}.{key}")
+    else:
+        yield name, value
 
 
 def rebuilt(value: Root, edit: Callable[[str, Any], object], prefix: str = "") -> Root:
@@ -71,16 +75,23 @@ def rebuilt(value: Root, edit: Callable[[str, Any], object], prefix: str = "") -
 
 def frozen(value: Any) -> Any:
     """A field's value, out of reach of whoever passed it: lists become tuples, arrays copies."""
+    if isinstance(value, dict):
+        for key in value:
+            if "." in str(key) and any(walk([value[key]])):
+                raise ValueError(
+                    f"a module is under the key {key!r}; expected a key without a dot, "
+                    "as dots separate the parts of a parameter's name"
+                )
     if isinstance(value, list | tuple | dict):
         return _like(value, {key: frozen(entry) for key, entry in _entries(value)})
     return read_only(value.copy()) if isinstance(value, np.ndarray) else opened(value)
 
 
 def _equal(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
+    if a is b or type(a) is not type(b):
+        return a is b
     if isinstance(a, np.ndarray):
-        return a.dtype == b.dtype and np.array_equal(a, b)
+        return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=is_float(a.dtype))
     if isinstance(a, tuple | dict):
         a, b = dict(_entries(a)), dict(_entries(b))
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)

@@ -13,7 +13,15 @@ import numpy as np
 from autograd import make_vjp
 
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import Array, cast, is_traced, normal_cdf, normal_pdf, positive_part
+from refnn.kernels.traceable import (
+    Array,
+    cast,
+    constant,
+    is_traced,
+    normal_cdf,
+    normal_pdf,
+    positive_part,
+)
 
 _LINEAR_TERM = math.sqrt(2 / math.pi)
 _CUBIC_TERM = 0.044715 * _LINEAR_TERM
@@ -44,8 +52,8 @@ def gelu_tanh_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def gelu_tanh_backward(saved: tuple[Array, Array], dy: Array) -> Array:
     x, s = saved
-    du = _LINEAR_TERM + 3 * _CUBIC_TERM * x * x
-    return dy * (s + 2 * x * s * (1 - s) * du)
+    w = 2 * s * (1 - s) * x  # 0 where x² would overflow, so multiply by it first
+    return dy * (s + w * _LINEAR_TERM + w * x * x * (3 * _CUBIC_TERM))
 
 
 ACTIVATIONS = {
@@ -61,9 +69,16 @@ def activation_step(activation: str | Callable[[Array], Array]) -> Step:
         return ACTIVATIONS[activation]
 
     def forward(x: Array) -> tuple[Array, Callable[[Array], Array]]:
-        pullback, y = make_vjp(activation)(x)
+        try:
+            pullback, y = make_vjp(activation)(x)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"activation failed under autograd ({error}); write it with autograd.numpy"
+            ) from error
         if np.shape(y) != x.shape:
             raise ValueError(f"activation returned shape {np.shape(y)}; expected {x.shape}")
+        if (dtype := np.asarray(constant(y)).dtype).kind in "cO":  # as from plain np.where
+            raise TypeError(f"activation returned {dtype}; expected floats, from autograd.numpy")
         if is_traced(y) and not is_traced(x):
             raise TypeError(
                 "activation uses a value that autograd is differentiating; expected a function "

@@ -75,7 +75,9 @@ class TransformerEncoderLayer(SequenceLayer):
 
     @property
     def linear2(self) -> Linear:
-        return self._part("linear2", Linear, self.linear1.weight.shape[1], self.bias)
+        return self._part(
+            "linear2", Linear, len(self._weights.get("linear2.weight", ())), self.bias
+        )
 
     @property
     def norm1(self) -> LayerNorm:
@@ -86,6 +88,8 @@ class TransformerEncoderLayer(SequenceLayer):
         return self._part("norm2", LayerNorm, self.layer_norm_eps, self._has_scales, self.bias)
 
     def _part(self, name: str, kind: Callable[..., Part], *options: Any) -> Part:
+        if not self._weights:
+            raise ValueError(f"{name} has no parameters yet; call init(x, rng=0) on the layer")
         part = kind(*options, dtype=self.dtype, param_dtype=self.param_dtype)
         return part._holding(below(name + ".", self._weights))
 

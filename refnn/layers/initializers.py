@@ -42,7 +42,7 @@ def xavier_uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTyp
 
 
 def lecun_normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """A normal cut off at two standard deviations, with variance 1 / in, for an (in, out) kernel."""
+    """A normal cut off at two standard deviations, with variance 1 / in, for shape (in, out)."""
     values = rng.standard_normal(shape)
     while (outside := np.abs(values) > 2).any():
         values[outside] = rng.standard_normal(outside.sum())

@@ -37,6 +37,7 @@ DType = np.dtype[Any]
 class Saved(NamedTuple):
     """What `forward` hands to `backward`."""
 
+    module: "Layer"
     kernel: Any
     output_shape: tuple[int, ...]
     inputs: Arrays
@@ -64,7 +65,7 @@ class Layer(Module):
     param_dtype: Any = FLOAT32
     _weights: Arrays = dataclasses.field(default_factory=dict, repr=False)
     _has_children: ClassVar[bool] = False
-    _steps: Steps | None = dataclasses.field(default=None, repr=False)
+    _steps: Steps | None = dataclasses.field(default=None, repr=False)  # the replaced ones
 
     def __post_init__(self) -> None:
         options.check(self, dtype=options.optional_float_dtype, param_dtype=options.float_dtype)
@@ -74,17 +75,17 @@ class Layer(Module):
     def __call__(self, x: ArrayLike) -> Array:
         return self._call(self._inputs(x))
 
-    def forward(self, x: ArrayLike) -> tuple[Array, Saved]:  # type: ignore[override]
+    def forward(self, x: ArrayLike) -> tuple[Array, Saved]:
         """The output, and what `backward` needs."""
         return self._run(self._inputs(x))
 
     def backward(self, saved: Saved, dy: ArrayLike) -> tuple[Array, Arrays]:
         """The gradients of the input and of the parameters, given that of the output."""
-        if not isinstance(saved, Saved):
-            got = type(saved).__name__
-            raise TypeError(f"saved is a {got}; expected the second result of forward")
-        grads = self._pull(saved, checked_dy(dy, saved.output_shape), ["x", *self._weights])
-        return grads.pop("x"), grads
+        self._require_own(saved, Saved)
+        dy = checked_dy(dy, saved.output_shape)
+        grads = self._pull(saved, dy, ["x", *self._weights])
+        dx = grads.pop("x")
+        return (dx * 1 if dx is dy else dx), grads
 
     def init(self, x: Any, rng: Seed = None, **kwargs: Any) -> Self:
         """A new layer with fresh parameters for inputs like `x`: an array, or a shape with None."""
@@ -98,15 +99,16 @@ class Layer(Module):
     @property
     def steps(self) -> Steps:
         """The named forward/backward pairs that the layer chains together."""
-        return self._steps or self._default_steps()
+        return {**self._default_steps(), **(self._steps or {})}
 
     def with_steps(self, steps: Steps) -> Self:
         """A new layer with some of its steps replaced. It runs them in order, on one thread."""
         if unknown := sorted(steps.keys() - self.steps.keys()):
             raise ValueError(f"steps has {unknown}; expected names among {list(self.steps)}")
-        return tree.rebuilt(
-            self, lambda _, layer: vars(layer).update(_steps={**self.steps, **steps})
-        )
+        if odd := [name for name, step in steps.items() if not hasattr(step, "backward")]:
+            raise TypeError(f"step {odd[0]!r} is no Step; expected Step(forward, backward)")
+        replaced = {**(self._steps or {}), **steps}
+        return tree.rebuilt(self, lambda _, layer: vars(layer).update(_steps=replaced))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -138,10 +140,11 @@ class Layer(Module):
         return {"x": x, **self._weights}
 
     def _call(self, arrays: Arrays, drop: Drop = NO_DROP) -> Array:
-        if inference.is_probing(self):
-            return np.zeros(self._output_shape(arrays["x"].shape), self._dtypes(arrays["x"])[0])  # type: ignore[arg-type]
         if any(map(is_traced, arrays.values())):
             return call_pair(lambda values: self._run(values, drop), self._pull, arrays)
+        if inference.is_probing(self):
+            shape: Any = self._output_shape(arrays["x"].shape)
+            return np.zeros(shape, self._dtypes(arrays["x"])[0])
         return self._run(arrays, drop, keep=False)[0]
 
     def _dtypes(self, x: Array) -> tuple[DType, DType]:
@@ -157,7 +160,8 @@ class Layer(Module):
         tape = Tape(self.steps, keep)
         y, saved = self._forward(tape, self._converted(arrays, dtype, working), drop)
         y = y if working is dtype else cast(y, dtype)
-        return y, Saved(saved, y.shape, arrays, dtype, working)
+        y = y * 1 if y is arrays["x"] else y  # a caller may change a result in place
+        return y, Saved(self, saved, y.shape, arrays, dtype, working)
 
     def _converted(self, arrays: Arrays, dtype: DType, working: DType) -> Arrays:
         """Round the input and the parameters to `dtype`, and hold them in `working`."""

@@ -53,7 +53,8 @@ def initializer(name: str, value: Any) -> Any:
 def activation(name: str, value: Any) -> Any:
     if isinstance(value, Module) and (value.parameters() or not value._is_ready()):
         raise ValueError(f"{name} is a module with parameters; expected a plain function")
-    if not callable(value) and not (isinstance(value, str) and value in ACTIVATIONS):
+    is_function = callable(value) and not isinstance(value, type)
+    if not is_function and not (isinstance(value, str) and value in ACTIVATIONS):
         names = ", ".join(map(repr, ACTIVATIONS))
         raise ValueError(f"{name} is {value!r}; expected {names} or a function")
     return value

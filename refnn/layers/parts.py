@@ -116,7 +116,7 @@ class Dropout(Layer):
     def __call__(self, x: ArrayLike, training: bool = False, rng: Seed = None) -> Array:
         return self._call(self._inputs(x), dropout_for(self.rate, training, rng))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: ArrayLike, training: bool = False, rng: Seed = None
     ) -> tuple[Array, Saved]:
         """Like a call, but also returns what `backward` needs."""

@@ -43,7 +43,7 @@ class SequenceLayer(Layer):
         arrays = self._masked_inputs(x, src_mask, src_key_padding_mask)
         return self._call(arrays, dropout_for(self.dropout, training, rng))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         x: ArrayLike,
         src_mask: ArrayLike | None = None,
@@ -82,7 +82,7 @@ class SequenceLayer(Layer):
         raise NotImplementedError
 
     def _forward(self, tape: Tape, arrays: Arrays, drop: Drop) -> tuple[Array, Any]:
-        threads = self._may_use_threads() and not is_traced(arrays["x"])
+        threads = self._may_use_threads() and not any(map(is_traced, arrays.values()))
         return sequences_forward(self._chain, tape, arrays, drop, threads)
 
     def _may_use_threads(self) -> bool:

@@ -47,8 +47,8 @@ class Sequential(Module):
             y = layer(y, **{name: value for name, value in given.items() if _takes(layer, name)})
         return y
 
-    def __getitem__(self, position: int) -> Any:
-        return self.layers[position]
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -61,10 +61,9 @@ class Sequential(Module):
     def output_shape(self, shape: Sequence[int | None]) -> Shape:
         shape = checked_shape(shape)
         for position, layer in enumerate(self.layers):
+            module = layer if isinstance(layer, Module) else _Function(layer)
             try:
-                shape = (layer if isinstance(layer, Module) else _Function(layer)).output_shape(
-                    shape
-                )
+                shape = module.output_shape(shape)
             except ValueError as error:
                 raise ValueError(f"layer {position} of this Sequential: {error}") from None
         return shape
