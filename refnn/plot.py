@@ -40,25 +40,27 @@ def attention(
     heads, length, _ = weights.shape
     if tokens is not None and len(tokens) != length:
         raise ValueError(f"tokens has {len(tokens)} entries; expected {length}, one a position")
+    labels = [] if tokens is None else [str(token) for token in tokens]
+    turn = 90 if any(len(label) > 1 for label in labels) else 0
     columns = min(heads, 4)
     rows, side = math.ceil(heads / columns), 2.3 if tokens is None else max(2.5, 0.2 * length)
-    figure = pyplot.figure(figsize=(side * columns + 1, side * rows + 0.7), layout="constrained")
+    size = side * columns + 1.2, side * rows + 0.3 + 0.4 * bool(title) + 0.4 * blocked.any()
+    figure = pyplot.figure(figsize=size, layout="constrained")
     top = weights[np.isfinite(weights)].max(initial=0) or 1
     for head in range(heads):
         axes = figure.add_subplot(rows, columns, head + 1)
         axes.patch.set(**_BLOCKED)  # shows through the masked cells
         shown = np.ma.array(weights[head], mask=blocked[head])
-        image = axes.imshow(shown, cmap="viridis", vmin=0, vmax=top, interpolation="nearest")
+        image = axes.imshow(shown, "viridis", vmin=0, vmax=top, aspect="auto", interpolation="none")
         # NaN is transparent too, and must not pass for blocked.
         queries, keys = np.nonzero(np.isnan(weights[head]) & ~blocked[head])
         axes.scatter(keys, queries, marker="x", color="black")
         axes.set(title=f"head {head}", xlabel="key", ylabel="query")
-        for axis, rotation in ((axes.xaxis, 90), (axes.yaxis, 0)):
+        for axis, rotation in ((axes.xaxis, turn), (axes.yaxis, 0)):
             axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
             if tokens is not None:
-                labels = [str(token) for token in tokens]
                 axis.set_ticks(range(length), labels, rotation=rotation, parse_math=False)
-    figure.colorbar(image, ax=figure.axes, label="attention weight", shrink=0.85)
+    figure.colorbar(image, ax=figure.axes, label="attention weight", aspect=20 * rows)
     if blocked.any():
         legend = [Patch(label="blocked", **_BLOCKED)]
         figure.legend(handles=legend, loc="outside lower right", frameon=False)

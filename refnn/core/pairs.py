@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refnn.core.arrays import Array, Arrays
+from refnn.core.arrays import Array, Arrays, real_array
 from refnn.core.bridge import call_pair
 
 
@@ -24,7 +24,7 @@ def differentiable(
             result = forward(*values.values(), **constants)
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(f"forward returned a {type(result).__name__}; expected (y, saved)")
-            return result
+            return real_array(result[0], "the output of forward"), result[1]
 
         def pull(saved: Any, dy: Array, wanted: Sequence[str]) -> Arrays:
             return _checked(backward(saved, dy), arrays, wanted)

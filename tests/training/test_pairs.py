@@ -116,3 +116,8 @@ def test_a_faulty_pair_is_explained(forward, backward, message):
         autograd.grad(lambda b: anp.sum(refnn.differentiable(forward, backward)(TABLE, b)))(
             TABLE[0]
         )
+
+
+def test_a_pair_of_python_floats_has_second_derivatives():
+    cube = refnn.differentiable(lambda x: (x**3, x), lambda x, dy: 3 * x * x * dy)
+    assert autograd.grad(autograd.grad(cube))(2.0) == 12
