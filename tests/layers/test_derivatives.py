@@ -1,0 +1,41 @@
+"""The hand-written backward passes against autograd's own trace and finite differences."""
+
+import autograd
+import numpy as np
+from hypothesis import given, settings
+
+from tests.layers.helpers import (
+    assert_close,
+    dense_cases,
+    encoder_cases,
+    finite_difference,
+    silu,
+)
+
+SMOOTH = encoder_cases(("gelu", "gelu_tanh", silu), dropout=True)
+
+
+@settings(max_examples=100)
+@given(encoder_cases(dropout=True) | dense_cases())
+def test_backward_matches_the_trace_of_forward(case):
+    assert_close(case.gradients(), case.gradients(by_hand=False))
+
+
+@settings(max_examples=60)
+@given(SMOOTH | dense_cases())
+def test_first_derivatives_match_finite_differences(case):
+    direction, grads = case.direction(), case.gradients()
+    expected = finite_difference(case, case.arrays(), direction)
+    assert_close(autograd.make_jvp(case)(case.arrays())(direction)[1], expected, 1e-8)
+    along = sum(np.vdot(grads[name], direction[name]) for name in grads)
+    assert abs(along - np.vdot(case.dy, expected)) <= 1e-8 * np.abs(case.dy * expected).sum()
+
+
+@settings(max_examples=40)
+@given(SMOOTH | dense_cases())
+def test_second_derivatives_match_finite_differences(case):
+    gradient, product = autograd.grad(case.loss), case.hessian_product()
+    expected = finite_difference(gradient, case.arrays(), case.direction())
+    # The differences' error is a share of the largest entry of all.
+    assert_close(*(np.concatenate(list(d.values()), None) for d in (product, expected)), 1e-7)
+    assert_close(autograd.make_jvp(gradient)(case.arrays())(case.direction())[1], product, 1e-10)
