@@ -17,7 +17,7 @@ try:
     from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "refnn.plot needs Matplotlib; install it with: pip install 'refnn[plot]'", name=error.name
+        "refnn.plot needs Matplotlib; install it with: pip install matplotlib", name=error.name
     ) from error
 
 __all__ = ["attention", "irreps"]

@@ -38,7 +38,7 @@ def from_mapping(source: Mapping[str, Any], prefix: str) -> Arrays:
     if len(source) == 1 and isinstance(source.get("params"), Mapping):
         source = source["params"]
     chosen = selected(dict(flattened(source)), prefix)
-    return {name: _as_numpy(value, name) for name, value in chosen.items()}
+    return {name: as_numpy(value, f"parameter {name!r}") for name, value in chosen.items()}
 
 
 def selected(arrays: Arrays, prefix: str) -> Arrays:
@@ -59,14 +59,15 @@ def filled(template: Module, arrays: Arrays, prefix: str) -> Any:
         raise ValueError("\n".join([str(error), *hints])) from None
 
 
-def _as_numpy(value: Any, name: str) -> Array:
+def as_numpy(value: Any, name: str) -> Array:
+    """An array of real numbers, also from a PyTorch tensor on any device."""
     if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # torch refuses to hand this to NumPy
         import ml_dtypes
 
         return value.float().numpy(force=True).astype(ml_dtypes.bfloat16)
     if str(getattr(value, "dtype", "")).startswith("torch."):
         return np.asarray(value.numpy(force=True))
-    return real_array(value, f"parameter {name!r}")
+    return real_array(value, name)
 
 
 def _hints(template: Module, arrays: Arrays, prefix: str) -> list[str]:

@@ -1,0 +1,5 @@
+import sys
+
+from refnn.cli import main
+
+sys.exit(main())

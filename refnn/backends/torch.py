@@ -1,0 +1,116 @@
+"""PyTorch's `nn.TransformerEncoderLayer`: its training path, and its fast path for inference."""
+
+import functools
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from refnn.conformance.case import Case, additive, causal_mask
+from refnn.conformance.limits import WIDEST
+from refnn.core.arrays import Array, Arrays
+
+
+def to_tensor(array: Array, dtype: str, device: Any = "cpu") -> Any:
+    """A copy as a tensor of the named dtype. A boolean array stays boolean."""
+    if array.dtype == bool:
+        return torch.tensor(array, device=device)
+    return torch.tensor(array.astype(np.float64), dtype=getattr(torch, dtype), device=device)
+
+
+def from_tensor(tensor: Any) -> Array:
+    """A NumPy array; bfloat16 comes exactly, in float32."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def to_module(config: Any, params: Arrays, dtype: str = "float32", device: Any = "cpu") -> Any:
+    """PyTorch's layer with these parameters. `config` is a refnn layer, or a case's config.
+
+    PyTorch's `bias=False` keeps the norms' scales. Where `params` has none, they are ones.
+    """
+    activations = {"gelu_tanh": torch.nn.GELU("tanh")}
+    width = params["linear1.weight"].shape[1]
+    module = torch.nn.TransformerEncoderLayer(
+        width,
+        config.nhead,
+        config.dim_feedforward,
+        config.dropout,
+        activations.get(config.activation, config.activation),
+        config.layer_norm_eps,
+        batch_first=True,
+        norm_first=config.norm_first,
+        bias=config.bias,
+        device="meta",  # skips drawing parameters that are about to be replaced
+    )
+    params = {"norm1.weight": np.ones(width), "norm2.weight": np.ones(width)} | params
+    module.load_state_dict({n: to_tensor(p, dtype, device) for n, p in params.items()}, assign=True)
+    return module
+
+
+def to_mask_keywords(
+    length: int,
+    is_causal: bool = False,
+    src_mask: Array | None = None,
+    src_key_padding_mask: Array | None = None,
+    dtype: str = "float32",
+    device: Any = "cpu",
+) -> dict[str, Any]:
+    """refnn's masks as keywords of PyTorch's layer.
+
+    PyTorch's `is_causal` is only a hint about `src_mask`, and its two masks must be of one kind.
+    """
+    given = {
+        "src_mask": causal_mask(length) if is_causal else src_mask,
+        "src_key_padding_mask": src_key_padding_mask,
+    }
+    masks = {name: mask for name, mask in given.items() if mask is not None}
+    if len({mask.dtype == bool for mask in masks.values()}) > 1:
+        masks = {name: additive(mask, np.float64) for name, mask in masks.items()}
+    return {"is_causal": is_causal} | {n: to_tensor(m, dtype, device) for n, m in masks.items()}
+
+
+class _OnDevice:
+    limits: ClassVar[dict[str, Any]] = WIDEST
+
+    def __init__(self, device: str = "cpu") -> None:
+        torch.zeros(1, device=device).cpu()  # an unusable device is the caller's mistake
+        self.device = device
+
+    def _prepared(self, case: Case) -> tuple[Any, Any, Any]:
+        """The module, a function of the input that calls it, and the input."""
+        place = {"dtype": case.dtype, "device": self.device}
+        module = to_module(case.config, case.params, **place)
+        masks = to_mask_keywords(case.x.shape[1], case.config.is_causal, **case.masks, **place)
+        return module, functools.partial(module, **masks), to_tensor(case.x, **place)
+
+
+class Torch(_OnDevice):
+    """The training path, which PyTorch takes whenever it records gradients."""
+
+    def encoder_forward(self, case: Case) -> Array:
+        return self.encoder_train(case.but(dropout=0.0))
+
+    def encoder_train(self, case: Case) -> Array:
+        _, call, x = self._prepared(case)
+        return from_tensor(call(x))
+
+    def encoder_backward(self, case: Case, dy: Array) -> tuple[Array, Arrays]:
+        module, call, x = self._prepared(case.but(dropout=0.0))
+        with torch.enable_grad():
+            call(x.requires_grad_()).backward(to_tensor(dy, case.dtype, self.device))
+        grads = {name: from_tensor(module.get_parameter(name).grad) for name in case.params}
+        return from_tensor(x.grad), grads
+
+
+class TorchFastPath(_OnDevice):
+    """`eval()` under `no_grad()`, where PyTorch runs a fused kernel."""
+
+    # Otherwise PyTorch falls back to the training path.
+    limits: ClassVar[dict[str, Any]] = {"nhead": range(2, 65, 2), "bias": True}
+
+    def encoder_forward(self, case: Case) -> Array:
+        module, call, x = self._prepared(case)
+        module.eval()
+        with torch.no_grad():
+            return from_tensor(call(x))

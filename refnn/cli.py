@@ -1,0 +1,117 @@
+"""The command line's arguments. It imports the kit only once they parse, so that help is quick."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+import refnn
+
+_EXITS = "Exit status: 0 on a pass, 1 on a failed property, 2 when it could not check."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = _parser().parse_args(arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # formulas, on a terminal that lacks their symbols
+            stream.reconfigure(errors="backslashreplace")
+    from refnn import commands
+    from refnn.conformance.render import printable
+
+    # So that outside programs and temporary files are cleaned up, as on Ctrl-C.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return commands.COMMANDS[parsed.command](parsed)
+    except (ValueError, OSError) as error:
+        print("refnn:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="refnn",
+        description="Check a transformer encoder layer or an irrep Dense against the reference.",
+        epilog=_EXITS,
+    )
+    parser.add_argument("--version", action="version", version=f"refnn {refnn.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=help, description=help, epilog=_EXITS)
+
+    check = command("check", "hold a backend to every property, and diagnose its failures")
+    _add_backend(check)
+    _add_cases(check, effort=1.0)
+    check.add_argument("--strict", action="store_true", help="let edge findings fail too")
+    check.add_argument("--fail-fast", action="store_true", help="stop at the first failed property")
+    check.add_argument(
+        "--only", action="append", metavar="PROPERTY", help="a name, or a pattern such as 'dense.*'"
+    )
+    _add_outputs(check)
+
+    replay = command("replay", "run one case again")
+    _add_backend(replay)
+    replay.add_argument(
+        "case", metavar="CASE", help="a case file, or a case as a finding prints it"
+    )
+    _add_outputs(replay)
+
+    vectors = command("vectors", "write golden vectors: cases, expected results and tolerances")
+    vectors.add_argument("folder", metavar="FOLDER")
+    _add_cases(vectors, effort=0.3)
+    vectors.add_argument("--layer", choices=("encoder", "dense"), help="default: both")
+    vectors.add_argument("--limits", metavar="FILE", help="a JSON file of what the port supports")
+
+    judge = command("judge", "judge results that were computed elsewhere from golden vectors")
+    judge.add_argument("vectors", metavar="VECTORS", help="the folder that `refnn vectors` wrote")
+    judge.add_argument("results", metavar="RESULTS", help="a folder of files with the same names")
+    _add_outputs(judge)
+
+    listing = command("list", "list the built-in backends, the properties or the known deviations")
+    listing.add_argument("what", choices=("backends", "properties", "deviations"))
+    return parser
+
+
+def _add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "backend",
+        nargs="?",
+        metavar="BACKEND",
+        help="a built-in name (numpy, torch, e3x, ...), a .py file, or module:attribute",
+    )
+    parser.add_argument("--program", metavar="COMMAND", help="a program in any language instead")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="for each answer of a program (default: 20)",
+    )
+    parser.add_argument("--device", help="for the torch backends, such as cuda")
+    parser.add_argument(
+        "--inject", action="append", metavar="NAME", help="run numpy with a known deviation"
+    )
+
+
+def _add_cases(parser: argparse.ArgumentParser, effort: float) -> None:
+    parser.add_argument("--dtype", help="float64, float32 (the default), float16 or bfloat16")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    parser.add_argument(
+        "--effort",
+        type=float,
+        default=effort,
+        metavar="X",
+        help=f"scales the number of cases (default: {effort:g})",
+    )
+
+
+def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="FILE", help="write the report; - for standard output")
+    parser.add_argument("--save", metavar="FOLDER", help="write each finding's case as a case file")
+    parser.add_argument(
+        "--plot", metavar="PNG", help="draw a failing case's error over its tolerance"
+    )

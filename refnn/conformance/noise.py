@@ -1,0 +1,143 @@
+"""Rounding noise for the reference's own steps, from which the judge takes its tolerances.
+
+`Noisy` is a float64 array that rounds the result of every operation to a randomly scaled grid.
+The kernels run on it unchanged. The grid is four times coarser than the backend's, so that what
+is rare for a backend, such as a ReLU or an argmax flipping, is common here and shows in few runs.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from refnn.conformance.formats import Format
+from refnn.core.arrays import Array
+from refnn.core.bridge import register_array
+from refnn.kernels.steps import Step, Steps
+from refnn.kernels.traceable import is_traced
+
+LOST_BITS = 2
+_SUMS = (np.matmul, np.vecdot)
+_EXACT = (np.maximum, np.minimum, np.negative, np.absolute)
+
+
+class Rounding:
+    """The noise of one run."""
+
+    def __init__(self, format: Format, rng: np.random.Generator) -> None:
+        self.format, self.rng = format, rng
+        # A float64 backend is compared with a reference that has the same error itself.
+        bits = min(format.bits, 52) - LOST_BITS
+        self.unit = 2.0**-bits
+        self.sum_unit = min(self.unit, 2.0 ** (LOST_BITS - 24))  # half types sum in float32
+        self._half_step, self._kept_bits = np.int64(1 << (52 - bits)), np.int64(-1 << (53 - bits))
+        # Adding and subtracting this leaves multiples of float16's subnormal spacing.
+        self._subnormal = 1.5 * 2.0 ** (28 + LOST_BITS) if format.name == "float16" else 0
+
+    def rounded(self, x: Array) -> Array:
+        scale = 0.5 + 0.5 * self.rng.random()
+        scaled = np.asarray(x * scale)
+        if self._subnormal:
+            scaled += self._subnormal
+            scaled -= self._subnormal
+        raw = scaled.view(np.int64)
+        raw += self._half_step
+        raw &= self._kept_bits
+        scaled /= scale
+        if self._subnormal and (near := np.abs(scaled) > self.format.largest / 2).any():
+            # A backend may overflow here, so there is no verdict. −∞ is harmless in a logit.
+            scaled[near] = np.where(scaled[near] < 0, -np.inf, np.nan)
+        return scaled
+
+    def jitter(self, size: Array | float, shape: tuple[int, ...]) -> Array:
+        """Noise with standard deviation `size`."""
+        return size * self.rng.uniform(-(3**0.5), 3**0.5, shape)
+
+    def result(self, ufunc: Any, inputs: list[Any], y: Array) -> Array:
+        if ufunc in _SUMS:
+            a, b = inputs
+            # Sums over tokens, which multiply by a vector of ones, may stay in the storage type.
+            unit = self.unit if a.ndim == 1 and b.ndim == 2 else self.sum_unit
+            if unit == self.unit:  # else the final rounding is far larger
+                spread = a.shape[-1] * (ufunc(a * a, b * b) / 6 + y * y / 3)
+                y = y + self.jitter(0.42 * unit * np.sqrt(spread), y.shape)
+        elif ufunc.__name__ == "ndtr":
+            # Backends take Φ as (1 + erf) / 2, with an erf that is good to a few last places.
+            erf = self.rounded(2 * y - 1)
+            y = (1 + erf + self.jitter(2 * self.sum_unit * erf, y.shape)) / 2
+        return self.rounded(y)
+
+    def noisy(self, x: Any) -> Any:
+        """An array that has had no noise yet, rounded; anything else as it is."""
+        return self.rounded(x).view(Noisy) if type(x) is np.ndarray else x
+
+
+ROUNDING: ContextVar[Rounding] = ContextVar("rounding")
+
+
+class Noisy(np.ndarray):
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        plain = [x.view(np.ndarray) if type(x) is Noisy else x for x in inputs]
+        if any(map(is_traced, plain)):  # autograd unwraps its own values first
+            return NotImplemented
+        (target,) = kwargs.pop("out", (None,))
+        y = np.asarray(getattr(ufunc, method)(*plain, **kwargs))
+        if y.dtype != np.float64:
+            return y
+        gated = any(getattr(x, "dtype", None) == np.bool_ for x in plain)
+        if ufunc not in _EXACT and not gated:
+            y = ROUNDING.get().result(ufunc, plain, y)
+        if target is None:
+            return y.view(Noisy)
+        target[...] = y
+        return target
+
+
+register_array(Noisy)
+
+
+def noisy(steps: Steps, fused_backward: bool, keyless_is_nan: bool) -> Steps:
+    """The same steps on `Noisy` arrays. They run within a `ROUNDING`.
+
+    `fused_backward` allows for attention that recomputes its weights from a rounded log-sum-exp.
+    `keyless_is_nan` leaves no verdict on a query with no key, where libraries disagree.
+    """
+    softmax = steps.get("softmax")
+
+    def softmax_forward(scores: Array) -> tuple[Array, Any]:
+        assert softmax is not None
+        rounding, plain = ROUNDING.get(), np.asarray(scores)
+        peak = plain.max(-1, keepdims=True, initial=-np.inf)
+        weights, saved = softmax.forward(scores)
+        factor = np.where(peak == -np.inf, np.nan if keyless_is_nan else 1.0, 1.0)
+        if fused_backward:
+            log_sum = np.abs(np.nan_to_num(peak, neginf=0)) + np.log1p(plain.shape[-1]) / 2
+            factor *= np.exp(
+                np.clip(rounding.jitter(0.4 * rounding.unit * log_sum, peak.shape), -9, 9)
+            )
+        np.asarray(weights)[...] *= factor  # in place, so that the backward pass sees it too
+        return weights, saved
+
+    if softmax is not None and (fused_backward or keyless_is_nan):
+        steps = {**steps, "softmax": Step(softmax_forward, softmax.backward)}
+    # "attention" only calls other steps.
+    return {
+        name: Step(_on_noisy(step.forward, 0), _on_noisy(step.backward, 1))
+        for name, step in steps.items()
+        if name != "attention"
+    }
+
+
+def _on_noisy(function: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """Make the argument at `position` noisy, and with it all that the step computes."""
+
+    def call(*arguments: Any) -> Any:
+        rounding, args = ROUNDING.get(), list(arguments)
+        args[position] = rounding.noisy(args[position])
+        result = function(*args)
+        if isinstance(result, dict):
+            return {name: rounding.noisy(x) for name, x in result.items()}
+        return (rounding.noisy(result[0]), result[1]) if position == 0 else result
+
+    return call

@@ -1,0 +1,218 @@
+"""A backend in any language: one long-running command that speaks a line protocol.
+
+docs/case-files.md specifies the protocol.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import queue
+import shlex
+import signal
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any, Self
+
+from refnn.conformance.case import Case
+from refnn.conformance.case_file import MOST_BYTES, result_of, write_case
+from refnn.conformance.limits import Limits
+from refnn.conformance.subject import FUNCTIONS, OutsideLimits, Violation
+from refnn.core.arrays import Array
+from refnn.core.files import read_tensors
+
+PROTOCOL = 1
+TIMEOUT = 20.0
+LONGEST_LINE = 2**16
+# A breakdown costs a restart or a wait, so a run stops calling after this many.
+MOST_BREAKDOWNS, COST_OF_A_HANG = 24, 12
+
+
+def parse_greeting(line: bytes) -> tuple[list[str], dict[str, Any]]:
+    """The functions and the limits that a program's first line declares."""
+    word, rest = _words(line)
+    if word != "ready":
+        raise ValueError(f"its first line is {_shown(line)}; expected ready and a JSON object")
+    try:
+        greeting = json.loads(rest)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"what follows ready is not JSON: {error}") from None
+    if not isinstance(greeting, dict) or greeting.get("protocol") != PROTOCOL:
+        raise ValueError(f'its first line is {_shown(line)}; expected "protocol": {PROTOCOL} in it')
+    if unknown := greeting.keys() - {"protocol", "functions", "limits"}:
+        raise ValueError(
+            f"its first line has {sorted(unknown)}; expected protocol, functions, limits"
+        )
+    functions = greeting.get("functions")
+    if not isinstance(functions, list) or not all(name in FUNCTIONS for name in functions):
+        raise ValueError(f"its functions are {functions!r}; expected a list from {FUNCTIONS}")
+    Limits(greeting.get("limits"))
+    return functions, greeting.get("limits") or {}
+
+
+def parse_reply(line: bytes) -> str | None:
+    """None for "ok", or the text after "error"."""
+    word, rest = _words(line)
+    if word == "error":
+        return rest[:500]
+    if word != "ok" or rest:
+        raise ValueError(f"it printed {_shown(line)}; expected ok or error. Log to standard error")
+    return None
+
+
+def _words(line: bytes) -> tuple[str, str]:
+    word, rest, *_ = *line.decode("utf-8-sig", "replace").strip().split(maxsplit=1), "", ""
+    return word, rest
+
+
+def _shown(line: bytes) -> str:
+    return repr(line.decode(errors="replace").strip()[:120])
+
+
+class _Process:
+    """A child in a process group of its own, whose output threads drain, so that waits can end."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        pipe = subprocess.PIPE
+        self.child = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+        self.lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.errors: deque[bytes] = deque(maxlen=4)
+        self.readers = [
+            threading.Thread(target=self._read_lines, args=[self.child.stdout], daemon=True),
+            threading.Thread(target=self._read_errors, args=[self.child.stderr], daemon=True),
+        ]
+        for reader in self.readers:
+            reader.start()
+
+    def _read_lines(self, stream: IO[bytes]) -> None:
+        with stream:
+            while (line := stream.readline(LONGEST_LINE)) and self.lines.qsize() < 100:
+                if line.strip():
+                    self.lines.put(line)
+        self.lines.put(b"")
+
+    def _read_errors(self, stream: IO[bytes]) -> None:
+        with stream:
+            self.errors.extend(iter(lambda: stream.readline(300), b""))
+
+    def exchange(self, request: bytes, timeout: float) -> bytes:
+        assert self.child.stdin is not None
+        with contextlib.suppress(OSError):  # a program that has died shows as the end of its output
+            self.child.stdin.write(request)
+            self.child.stdin.flush()
+        try:
+            line = self.lines.get(timeout=timeout)
+        except queue.Empty:
+            advice = "is its output flushed? If it is just slow, raise --timeout"
+            raise Violation(
+                "hang", "the program hangs", f"no answer in {timeout:g} s; {advice}"
+            ) from None
+        if not line:
+            self.stop(patience=1)
+            code = self.child.returncode
+            how = f"it exited with status {code}" if code >= 0 else f"signal {-code} ended it"
+            said = b" ".join(map(bytes.strip, self.errors)).decode(errors="replace")
+            raise Violation("crash", "the program stops", how + f", after: {said}" * bool(said))
+        return line
+
+    def stop(self, patience: float = 0) -> None:
+        assert self.child.stdin is not None
+        try:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                self.child.stdin.close()
+                self.child.wait(patience)
+        finally:
+            if os.name == "posix":  # its own children too
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.child.pid, signal.SIGKILL)
+            self.child.kill()
+            self.child.wait()
+        for reader in self.readers:
+            reader.join(0.5)
+
+
+class Program:
+    """A command as a backend, within a `with` block. No shell runs it.
+
+    `timeout` is how many seconds it has to start, and to answer each request.
+    """
+
+    def __init__(self, command: str | Sequence[str], timeout: float = TIMEOUT) -> None:
+        self.command = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+        if not self.command:
+            raise ValueError("the program's command is empty; expected one such as 'node port.js'")
+        if not 0 < timeout < math.inf:
+            raise ValueError(f"timeout is {timeout}; expected a positive number of seconds")
+        self.timeout = min(timeout, threading.TIMEOUT_MAX)
+        self._process: _Process | None = None
+        self._breakdowns = 0
+
+    def __enter__(self) -> Self:
+        try:
+            functions, self.limits = self._start()
+        except (OSError, ValueError, Violation) as error:
+            raise ValueError(f"{shlex.join(self.command)} did not get ready: {error}") from None
+        for name in functions:
+            setattr(self, name, functools.partial(self._call, name))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop(patience=1)
+
+    @property
+    def given_up(self) -> bool:
+        return self._breakdowns >= MOST_BREAKDOWNS
+
+    def _start(self) -> tuple[list[str], dict[str, Any]]:
+        self._process = _Process(self.command)
+        try:
+            return parse_greeting(self._process.exchange(b"", self.timeout))
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self, patience: float = 0) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.stop(patience)
+
+    def _call(self, function: str, case: Case, dy: Array | None = None) -> Any:
+        if self.given_up:
+            raise OutsideLimits
+        with tempfile.TemporaryDirectory(prefix="refnn-") as folder:
+            paths = Path(folder, "case.safetensors"), Path(folder, "result.safetensors")
+            write_case(paths[0], case.but(dy=dy))
+            try:
+                error = self._ask(b"\t".join(map(os.fsencode, (function, *paths))) + b"\n")
+                arrays = self._read(paths[1]) if error is None else {}
+            except Violation as violation:
+                self._breakdowns += COST_OF_A_HANG if violation.kind == "hang" else 1
+                self._stop()
+                raise
+        if error is not None:
+            raise Violation("error", f"{function} reports an error on a valid case", error)
+        return result_of(arrays, case, gradients=dy is not None)
+
+    def _ask(self, request: bytes) -> str | None:
+        try:
+            if self._process is None:
+                self._start()
+            assert self._process is not None
+            return parse_reply(self._process.exchange(request, self.timeout))
+        except ValueError as error:
+            raise Violation("noise", "the program breaks the protocol", str(error)) from None
+
+    @staticmethod
+    def _read(path: Path) -> Any:
+        try:
+            return read_tensors(path, MOST_BYTES)[0]
+        except (ValueError, OSError) as error:
+            detail = str(error).replace(str(path), "it") if path.exists() else "it wrote none"
+            raise Violation("broken file", "the program's result file is broken", detail) from None

@@ -1,0 +1,143 @@
+"""The result of a check."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from refnn.conformance.case import Case
+from refnn.conformance.judge import QUALITIES
+from refnn.conformance.properties import Property
+from refnn.conformance.trial import Trial
+from refnn.core.arrays import Arrays
+
+
+@dataclass(frozen=True)
+class PropertyResult:
+    """`status` is "passed", "failed", "inconclusive" or "not checked", which has a `reason`.
+
+    `margin` is the largest error over its tolerance. Of the `cases` run, the `coarse` and the
+    `inconclusive` do not count towards a pass.
+    """
+
+    name: str
+    level: str
+    status: str
+    cases: int = 0
+    failures: int = 0
+    coarse: int = 0
+    inconclusive: int = 0
+    margin: float = 0.0
+    reason: str = ""
+
+    @staticmethod
+    def of(prop: Property, trials: Sequence[Trial], reason: str = "") -> "PropertyResult":
+        if not trials:
+            return PropertyResult(prop.name, prop.level, "not checked", reason=reason)
+        counts = Counter("failed" if trial.kind else trial.verdict.quality for trial in trials)
+        conclusive, coarse, inconclusive = (counts[quality] for quality in QUALITIES)
+        status = "failed" if counts["failed"] else "passed" if conclusive else "inconclusive"
+        margin = max(trial.verdict.margin for trial in trials)
+        numbers = len(trials), counts["failed"], coarse, inconclusive, margin
+        return PropertyResult(prop.name, prop.level, status, *numbers)
+
+
+@dataclass(frozen=True)
+class Example:
+    """The smallest failing case of a finding."""
+
+    property: str
+    source: str  # what `refnn replay` takes
+    detail: str
+    case: Case = field(repr=False)
+    ratios: Arrays = field(repr=False)  # for each wrong array, its error over its tolerance
+
+    @staticmethod
+    def of(trial: Trial, case: Case) -> "Example":
+        name, source = trial.prop.name, trial.source
+        source = source if isinstance(source, str) else f"{name},{source}"
+        return Example(name, source, trial.verdict.detail, case, trial.verdict.ratios)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One root cause, however many properties it fails."""
+
+    layer: str
+    level: str
+    headline: str
+    properties: list[str]
+    example: Example
+    diagnoses: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    dtype: str
+    seed: int
+    strict: bool
+    results: list[PropertyResult]
+    findings: list[Finding]
+    limits: dict[str, Any] = field(default_factory=dict)
+    replay_prefix: str = ""  # the command that replays a case, but for the case
+
+    def counts(self, level: str) -> bool:
+        """Whether properties of this level decide the verdict."""
+        return self.strict or level == "core"
+
+    @property
+    def verdict(self) -> str:
+        """One of "passed", "failed", "inconclusive" and "not checked"."""
+        statuses = {result.status for result in self.results if self.counts(result.level)}
+        order = ("failed", "inconclusive", "passed")
+        return next((status for status in order if status in statuses), "not checked")
+
+    @property
+    def passed(self) -> bool:
+        """False too when nothing was checked, or a property had no conclusive case."""
+        return self.verdict == "passed"
+
+    @property
+    def diagnoses(self) -> list[str]:
+        """The names of the known deviations that explain the failures."""
+        names = (name for f in self.findings if self.counts(f.level) for name in f.diagnoses)
+        return list(dict.fromkeys(names))
+
+    @property
+    def margin(self) -> float:
+        """The largest error over its tolerance, in the properties that decide the verdict."""
+        return max((r.margin for r in self.results if self.counts(r.level)), default=0.0)
+
+    def replay_command(self, finding: Finding) -> str:
+        return self.replay_prefix and f"{self.replay_prefix} {shlex.quote(finding.example.source)}"
+
+    def __bool__(self) -> bool:
+        return self.passed  # so that `assert check(backend)` can fail
+
+    def __str__(self) -> str:
+        from refnn.conformance.render import as_text
+
+        return as_text(self)
+
+    def to_json(self) -> dict[str, Any]:
+        """The report as plain data. An infinite margin is None."""
+
+        def number(x: float) -> float | None:
+            return x if math.isfinite(x) else None
+
+        findings = [
+            {name: value for name, value in vars(finding).items() if name != "example"}
+            | {name: getattr(finding.example, name) for name in ("property", "detail")}
+            | {"case": finding.example.source, "replay": self.replay_command(finding)}
+            for finding in self.findings
+        ]
+        plain = ("backend", "dtype", "seed", "strict", "verdict", "passed", "diagnoses", "limits")
+        return {name: getattr(self, name) for name in plain} | {
+            "margin": number(self.margin),
+            "properties": [vars(r) | {"margin": number(r.margin)} for r in self.results],
+            "findings": findings,
+        }
