@@ -63,7 +63,7 @@ def _encoder(recipe: Recipe, format: Format, rng: np.random.Generator) -> Case:
         masks["src_key_padding_mask"] = _mask(padded, recipe["padding"], format, rng)
     if recipe["mask"] not in ("none", "causal"):
         masks["src_mask"] = _mask(_hidden(recipe, padded, rng), recipe["mask"], format, rng)
-    return Case(format.name, config, x, params, seed=recipe.seed, **masks)  # type: ignore[arg-type]
+    return Case(format.name, config, x, params, seed=recipe.seed, **masks)
 
 
 def _padded(recipe: Recipe, rng: np.random.Generator) -> Array:

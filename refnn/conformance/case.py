@@ -70,7 +70,8 @@ class Case:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return (*self.x.shape[:-1], getattr(self.config, "features", self.x.shape[-1]))
+        shape = self.x.shape
+        return (*shape[:-1], self.config.features) if self.layer == "dense" else shape
 
     @property
     def masks(self) -> Arrays:
@@ -113,6 +114,10 @@ class Case:
             hidden = hidden | blocks(self.per_head(self.src_mask))
         return np.broadcast_to(hidden, (batch, self.config.nhead, length, length))
 
+    def keyless(self) -> Array:
+        """(batch, query), True where some head leaves the query no key."""
+        return np.asarray(np.any(self.blocked().all(-1), axis=1))
+
     def per_head(self, src_mask: Array) -> Array:
         """A 2-D or 3-D mask as (batch, head, query, key)."""
         batch, length, _ = self.x.shape
@@ -125,7 +130,7 @@ class Case:
             return np.ones(self.x.shape[:-1], bool)
         if self.src_mask is None:  # a token that is not padded sees itself
             return ~self.padded()
-        return ~self.padded() & ~self.blocked().all(-1).any(1)
+        return ~self.padded() & ~self.keyless()
 
     def __repr__(self) -> str:
         shown = {"x": self.x, **self.masks}

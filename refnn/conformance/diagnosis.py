@@ -121,7 +121,7 @@ class _Witness:
         if all(np.array_equal(exact[name], self.unchanged[name]) for name in exact):
             return False, False
         # Where the deviation gives NaN or leaves a query no key, the backend may give anything.
-        usable = seen.case.layer == "dense" or ~reference.case.blocked().all(-1).any(1)
+        usable = seen.case.layer == "dense" or ~reference.case.keyless()
         if seen.gradients and not (np.all(usable) and _is_finite(exact)):
             return True, True
         rows = None if self.rows is None else self.rows & usable & np.isfinite(exact["y"]).all(-1)

@@ -1,14 +1,17 @@
 """Turn failed trials into findings: one for each root cause, diagnosed, with its smallest case."""
 
+import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from refnn.conformance.case import Case
 from refnn.conformance.diagnosis import Candidate, Diagnosis, diagnose
 from refnn.conformance.judge import Expectation
-from refnn.conformance.locate import wrong_parts
+from refnn.conformance.locate import lower_precision, wrong_parts
 from refnn.conformance.report import Example, Finding
 from refnn.conformance.subject import Observation
 from refnn.conformance.trial import WRONG_VALUES, Trial
@@ -72,7 +75,23 @@ def _finding(layer: str, level: str, failed: list[Trial], evidence: Evidence) ->
         headline, names, notes = smallest.violation.headline, [known] * bool(known), []
     if level == "core":
         notes += evidence.conditions([smallest, *failed], bool(names))
+        notes.append(f"Smallest failing case: {_in_words(case)}.")
     return Finding(layer, level, headline, properties, Example.of(smallest, case), names, notes)
+
+
+def _in_words(case: Case) -> str:
+    """Its shape, the options that are not defaults, and its masks, in full if they are tiny."""
+    parts = [f"x of shape {case.x.shape}"]
+    parts += [
+        f"{option.name}={value}"
+        for option in dataclasses.fields(case.config)
+        if (value := getattr(case.config, option.name)) != option.default
+    ]
+    for name, mask in case.masks.items():
+        values = np.array2string(mask, 999, precision=2, separator=", ").split()
+        shown = " ".join(values) if mask.size <= 9 else f"{mask.dtype}{list(mask.shape)}"
+        parts.append(f"{name}={shown}")
+    return ", ".join(parts)
 
 
 def _wrong_values(failed: list[Trial], evidence: Evidence) -> tuple[str, list[str], list[str]]:
@@ -94,6 +113,11 @@ def _wrong_values(failed: list[Trial], evidence: Evidence) -> tuple[str, list[st
             notes.append(f"Only these are wrong: {', '.join(parts)}.")
         if failed[0].prop.layer == "encoder" and len(parts) != 1:
             notes += evidence.step(examined, failures)
+        if lower := lower_precision(failures):
+            notes.append(
+                f"The errors are within {lower}'s rounding: look for an approximation, or for a "
+                "step in lower precision."
+            )
     return headline, names, notes
 
 

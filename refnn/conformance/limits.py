@@ -68,6 +68,12 @@ class Limits:
         if "d_model" in allowed and not self._head_splits(1, 1):
             raise ValueError("limits has no nhead and head_dim whose product is in d_model")
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Limits) and self.declared == other.declared
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.declared))
+
     def allows(self, axis: str, value: Any) -> bool:
         return axis not in self.allowed or value in self.allowed[axis]
 
@@ -83,9 +89,8 @@ class Limits:
                 if axis in SIZES or axis == "dropout":
                     axes[axis] = _nearest(values, recipe[axis])
                 else:
-                    axes[axis] = values[
-                        np.random.default_rng([recipe.seed, n]).integers(len(values))
-                    ]
+                    rng = np.random.default_rng([recipe.seed, n])
+                    axes[axis] = values[int(rng.integers(len(values)))]
         recipe = recipe.but(**axes)
         if recipe.layer == "encoder" and not self.allows("d_model", recipe["d_model"]):
             nhead, head_dim = self._head_splits(recipe["nhead"], recipe["head_dim"])[0]

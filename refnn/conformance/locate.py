@@ -32,6 +32,16 @@ def wrong_parts(failures: Sequence[Observation]) -> list[str]:
     return sorted(wrong) if len(wrong) < len(present) else []
 
 
+def lower_precision(failures: Sequence[Observation]) -> str | None:
+    """The next coarser dtype, if every failure would pass in it."""
+    lower = {"float64": "float32", "float32": "float16"}.get(failures[0].case.dtype)
+    verdicts = (
+        Expectation(seen.case.but(dtype=lower), seen.gradients).judge(seen.results)
+        for seen in failures
+    )
+    return lower if lower and all(verdict.passed for verdict in verdicts) else None
+
+
 def faulty_step(
     subject: Subject, failures: Sequence[Observation], recipes: Sequence[Recipe]
 ) -> str:

@@ -78,15 +78,20 @@ ROUNDING: ContextVar[Rounding] = ContextVar("rounding")
 
 class Noisy(np.ndarray):
     def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
-        plain = [x.view(np.ndarray) if type(x) is Noisy else x for x in inputs]
-        if any(map(is_traced, plain)):  # autograd unwraps its own values first
-            return NotImplemented
+        plain, exact = [], ufunc in _EXACT
+        for x in inputs:
+            if type(x) is Noisy:
+                x = x.view(np.ndarray)
+            elif type(x) is np.ndarray:
+                exact |= x.dtype.kind == "b"  # a gate
+            elif is_traced(x):  # autograd unwraps its own values first
+                return NotImplemented
+            plain.append(x)
         (target,) = kwargs.pop("out", (None,))
         y = np.asarray(getattr(ufunc, method)(*plain, **kwargs))
         if y.dtype != np.float64:
             return y
-        gated = any(getattr(x, "dtype", None) == np.bool_ for x in plain)
-        if ufunc not in _EXACT and not gated:
+        if not exact:
             y = ROUNDING.get().result(ufunc, plain, y)
         if target is None:
             return y.view(Noisy)

@@ -69,6 +69,8 @@ def recipes(
 
 def well_posed(recipe: Recipe, limits: Limits) -> Recipe:
     """The nearest recipe inside the limits whose norms do not divide 0 by 0."""
-    if recipe.layer == "encoder" and recipe["d_model"] < 3:  # rows are often constant
-        recipe = recipe.but(layer_norm_eps=max(recipe["layer_norm_eps"], 1e-5))
+    # Very narrow rows are often constant, and a backend may set padded ones to zero.
+    if recipe.layer == "encoder" and (recipe["d_model"] < 3 or recipe["padding"] != "none"):
+        least = 1e-5 if recipe["d_model"] < 3 else 1e-6
+        recipe = recipe.but(layer_norm_eps=max(recipe["layer_norm_eps"], least))
     return limits.fit(recipe)

@@ -6,6 +6,7 @@ OMP_NUM_THREADS=1 python -m tests.benchmarks.judge false-alarms | catches | name
 import argparse
 import functools
 import hashlib
+import itertools
 import time
 from collections import Counter
 from unittest import mock
@@ -13,21 +14,19 @@ from unittest import mock
 import numpy as np
 
 from refnn.backends.numpy import Numpy
-from refnn.conformance import CATALOGUE, PROPERTIES, check
+from refnn.conformance import check
 from refnn.conformance.build import build
 from refnn.conformance.formats import DTYPES
 from refnn.conformance.judge import Expectation
 from refnn.conformance.limits import Limits
 from refnn.conformance.loading import load_backend
 from refnn.conformance.plan import plan
-from refnn.conformance.properties import Pool, common
-from refnn.conformance.reference import ReferenceBackend
-from refnn.conformance.subject import Subject
-from refnn.conformance.trial import run_trial
+from refnn.conformance.properties import common
+from refnn.conformance.subject import Subject, Violation
+from tests.conformance.mutations import FAULTS, is_caught
 from tests.ports import CORRECT, FAULTY
 
 SPECS = Limits()
-CORE = [name for name, deviation in CATALOGUE.items() if deviation.shows_in != "edge"]
 # The defaults of torch.testing.assert_close, as (rtol, atol).
 ASSERT_CLOSE = {
     "float64": (1e-7, 1e-7),
@@ -89,16 +88,15 @@ def false_alarms(dtypes, seeds):
                             largest = max(largest, verdict.margin)
                             if verdict.margin > 0.85:
                                 name = type(subject.backend).__name__
-                                print(
-                                    f"  {verdict.margin:.2f} {name} {layer} {recipe}: {verdict.detail}"
-                                )
+                                print(f"  {verdict.margin:.2f} {name} {recipe}: {verdict.detail}")
         shares = [f"{n:.0f} ({n / counts['results']:.0%})" for n in rejected]
         coarse = f"{counts['coarse'] / counts['results']:.1%}"
         row = [dtype, counts["cases"], counts["results"], *shares, f"{largest:.2f}", coarse]
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def _remembering():
+@functools.lru_cache(1)
+def _remembering(dtype, seed):
     """Expectations by the content of their case. Every backend meets the same cases."""
     known = {}
 
@@ -112,113 +110,70 @@ def _remembering():
     return expectation
 
 
-def is_caught(backend, dtype, seed, likely):
-    """Whether a default run fails. It has the same cases, but starts where the fault is likely."""
-    subject = Subject(backend)
-    core = [prop for prop in PROPERTIES.values() if prop.level == "core"]
-    for prop in sorted(core, key=lambda prop: -sum(word in prop.name for word in likely)):
-        recipes = prop.select(Pool(plan(prop.layer, dtype, SPECS, seed, 1.0), SPECS, 1.0))
-        if any((trial := run_trial(subject, prop, recipe)) and trial.kind for recipe in recipes):
-            return True
-    return False
-
-
 @np.errstate(all="ignore")
-def one_input_catches(backend, layer, dtype, seed):
+def one_input_catches(fault, dtype, seed):
     """Which rules reject the backend on one unit-scale case, as a hand-written test has."""
-    case = build(next(r for r in plan(layer, dtype, SPECS, seed, 1.0) if r.family == "plain"))
+    backend = fault.make()
+    case = build(next(r for r in plan(fault.layer, dtype, SPECS, seed, 1.0) if r.family == "plain"))
     found = np.zeros(3, bool)
     try:
         for gradients in (False, True):
             results = results_of(Subject(backend), case, gradients)
             plain = results_of(PLAIN, case, gradients)
             found |= rejections(results, Expectation(case, gradients), plain)
-    except Exception:
-        return np.ones(2, bool)
-    return found[1:]
+    except Violation:
+        return np.ones(2)
+    return found[1:].astype(float)
 
 
 def catches(dtypes, seeds):
-    faulty = {"catalogue": {}, "written blind": {}}
-    for name in CORE:
-        deviation = CATALOGUE[name]
-        likely = (deviation.layer, deviation.layer, deviation.shows_in)
-        faulty["catalogue"][name] = functools.partial(ReferenceBackend, [deviation]), likely
-    for name, make in FAULTY.items():
-        layer = "dense" if name.startswith("dense") else "encoder"
-        word = {"gradient": "gradients", "state": "inputs"}.get(
-            kind := make.__module__.rpartition("_")[2], kind
-        )
-        faulty["written blind"][name] = make, (layer, layer, word)
-    print(
-        "| dtype | faults | fewest caught | most | assert_close | twice the error | ever missed |"
-    )
+    print("| dtype | faults | fewest caught | most | assert_close | twice the error | missed |")
     for dtype in dtypes:
-        counts = {group: [] for group in faulty}
-        missed = {group: Counter() for group in faulty}
-        single = {group: np.zeros(2) for group in faulty}
-        for seed in seeds:
-            with mock.patch.object(common, "Expectation", _remembering()):
-                for group, backends in faulty.items():
-                    escaped = [
-                        name
-                        for name, (make, likely) in backends.items()
-                        if not is_caught(make(), dtype, seed, likely)
-                    ]
-                    counts[group].append(len(backends) - len(escaped))
-                    missed[group].update(escaped)
-                    for make, likely in backends.values():
-                        single[group] += one_input_catches(make(), likely[0], dtype, seed)
-        for group, backends in faulty.items():
+        escaped = {group: [] for group in FAULTS}
+        single = {group: np.zeros(2) for group in FAULTS}
+        for seed, (group, faults) in itertools.product(seeds, FAULTS.items()):
+            with mock.patch.object(common, "Expectation", _remembering(dtype, seed)):
+                escaped[group].append(
+                    [n for n, f in faults.items() if not is_caught(f, dtype, seed)]
+                )
+            single[group] += sum(one_input_catches(f, dtype, seed) for f in faults.values())
+        for group, faults in FAULTS.items():
+            caught = [len(faults) - len(names) for names in escaped[group]]
             means = [f"{n / len(seeds):.0f}" for n in single[group]]
-            row = [
-                dtype,
-                f"{len(backends)} {group}",
-                min(counts[group]),
-                max(counts[group]),
-                *means,
-            ]
-            print("| " + " | ".join(map(str, [*row, dict(missed[group])])) + " |", flush=True)
+            missed = dict(Counter(itertools.chain(*escaped[group])))
+            row = [dtype, f"{len(faults)} {group}", min(caught), max(caught), *means, missed]
+            print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def _diagnosed(backend, layer, dtype, seed, dropout):
-    only = ["encoder.dropout*"] if dropout else [f"{layer}.output", f"{layer}.gradients"]
-    return check(backend, dtype, seed, fail_fast=not dropout, only=only)
+def _diagnosed(fault, dtype, seed):
+    """A default run of the properties that diagnosis reads."""
+    dropout = fault.shows_in == "dropout"
+    only = (
+        ["encoder.dropout*"] if dropout else [f"{fault.layer}.output", f"{fault.layer}.gradients"]
+    )
+    report = check(fault.make(), dtype, seed, fail_fast=not dropout, only=only)
+    return report, [[finding.headline, *finding.notes] for finding in report.findings]
 
 
-def names(dtypes, seeds, chosen=CORE):
-    """Each deviation once a dtype, the seeds in turn, on the properties that diagnosis reads."""
-    for d, dtype in enumerate(dtypes):
+def names(dtypes, seeds):
+    """Each deviation once a dtype, with the seeds in turn."""
+    for dtype in dtypes:
         counts = Counter()
-        for n, name in enumerate(chosen):
-            deviation, seed = CATALOGUE[name], seeds[(n + 3 * d) % len(seeds)]
-            start = time.perf_counter()
-            dropout = deviation.shows_in == "dropout"
-            report = _diagnosed(
-                ReferenceBackend([deviation]), deviation.layer, dtype, seed, dropout
-            )
-            outcome = (
-                "right"
-                if report.diagnoses == [name]
-                else "wrong"
-                if report.diagnoses
-                else "unnamed"
-            )
-            counts["not caught" if report.passed else outcome] += 1
-            if (seconds := time.perf_counter() - start) > 30 or outcome != "right":
-                said = [[f.headline, *f.notes] for f in report.findings]
-                print(f"  {dtype} seed {seed} {name} ({seconds:.0f} s): {said}", flush=True)
+        for n, (name, fault) in enumerate(FAULTS["catalogue"].items(), 3 * DTYPES.index(dtype)):
+            report, said = _diagnosed(fault, dtype, seed := seeds[n % len(seeds)])
+            named = "right" if report.diagnoses == [name] else "wrong"
+            outcome = "not caught" if report.passed else named if report.diagnoses else "unnamed"
+            counts[outcome] += 1
+            if outcome != "right":
+                print(f"  {dtype} seed {seed} {name}: {outcome} {said}", flush=True)
         print(dtype, dict(counts), flush=True)
 
 
-def blind_names(dtypes, seeds, chosen=FAULTY):
+def blind_names(dtypes, seeds):
     """What the kit says of each fault that was written blind, to be read beside its code."""
     for dtype in dtypes:
-        for n, name in enumerate(chosen):
-            layer = "dense" if name.startswith("dense") else "encoder"
-            dropout = FAULTY[name].__module__.endswith("dropout")
-            report = _diagnosed(FAULTY[name](), layer, dtype, seeds[n % len(seeds)], dropout)
-            said = [[f.headline, *f.notes] for f in report.findings]
+        for n, (name, fault) in enumerate(FAULTS["written blind"].items()):
+            report, said = _diagnosed(fault, dtype, seeds[n % len(seeds)])
             print(f"{dtype} {name}: {report.diagnoses or said}", flush=True)
 
 

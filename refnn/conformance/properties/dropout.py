@@ -1,6 +1,7 @@
 """Properties of the encoder's dropout."""
 
 import math
+from typing import Any
 
 from refnn.conformance.case import Case
 from refnn.conformance.distribution import judge_distribution, samples
@@ -17,13 +18,13 @@ SITES = {
     "both_blocks": "in both blocks at once",
 }
 _SIZES = {"batch": 128, "length": 4, "nhead": 2, "head_dim": 2, "dim_feedforward": 4}
-_VARIANTS = [
+_VARIANTS: list[dict[str, Any]] = [
     {"dropout": 0.3, "norm_first": True},
     {"dropout": 0.6, "norm_first": True, "activation": "gelu", "mask": "causal"},
     {"dropout": 0.4, "padding": "bool", "head_dim": 4, "dim_feedforward": 8},
     {"dropout": 0.7, "norm_first": True, "bias": False, "mask": "float_2d", "length": 3},
 ]
-_LARGE = {
+_LARGE: dict[str, dict[str, Any]] = {
     "after_attention": {"batch": 4, "length": 160},
     "attention_weights": {"batch": 32, "length": 72, "mask": "causal", "nhead": 1},
     "after_activation": {"nhead": 1, "head_dim": 72, "dim_feedforward": 72},

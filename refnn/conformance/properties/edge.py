@@ -80,6 +80,9 @@ def keyless_queries(subject: Subject, case: Case) -> Verdict:
 
 
 def _filled(case: Case, value: float) -> Case:
+    mask = case.masks["src_key_padding_mask"]
+    if mask.dtype != bool:  # a finite mask is only added, and a huge score outweighs it
+        case = case.but(src_key_padding_mask=np.where(case.padded(), -np.inf, mask))
     signs = np.resize(np.array([1, -1], case.x.dtype), case.x.shape[-1])
     return case.but(
         x=np.where(case.padded()[..., None], case.format.rounded(value) * signs, case.x)

@@ -1,0 +1,40 @@
+"""Every known deviation, and every port with a fault, fails a default run."""
+
+import functools
+
+import pytest
+
+from refnn.conformance import CATALOGUE, check
+from refnn.conformance.reference import ReferenceBackend
+from tests.conformance.mutations import FAULTS, is_caught
+
+# Within the rounding of a correct 1 + erf in a half type.
+TOO_FINE = {"gelu_tanh", "gelu_gradient_tanh", "tanh_gelu", "gelu_grad_from_tanh"}
+CASES = [
+    pytest.param(group, name, dtype, id=f"{name}-{group.split()[-1]}-{dtype}")
+    for dtype in ("float32", "bfloat16")
+    for group, faults in FAULTS.items()
+    for name in faults
+    if dtype == "float32" or name not in TOO_FINE
+]
+
+
+@pytest.mark.parametrize(("group", "name", "dtype"), CASES)
+def test_a_fault_is_caught(group, name, dtype):
+    assert is_caught(FAULTS[group][name], dtype, seed=0)
+
+
+def test_the_search_for_a_failure_can_come_up_empty():
+    fault = FAULTS["catalogue"]["gelu_tanh"]._replace(make=ReferenceBackend)
+    assert not is_caught(fault, "float32", seed=0, effort=0.05)
+
+
+@pytest.mark.parametrize("name", [n for n, d in CATALOGUE.items() if d.shows_in == "edge"])
+def test_an_edge_convention_is_named_and_fails_only_under_strict(name):
+    only = ["encoder.output", "*keyless*", "*_padding", "*padded*", "*large*"]
+    run = functools.partial(check, ReferenceBackend([CATALOGUE[name]]), "float16", only=only)
+    lenient, strict = run(effort=0.1), run(effort=0.1, strict=True)
+    assert (lenient.passed, lenient.diagnoses) == (True, [])
+    assert name in [found for finding in lenient.findings for found in finding.diagnoses]
+    assert not strict.passed
+    assert name in strict.diagnoses
