@@ -9,21 +9,8 @@ import numpy as np
 
 from refnn.conformance.case import Case
 from refnn.core.arrays import Array, Arrays
-from refnn.core.names import flattened
-
-
-def to_variables(params: Arrays, dtype: Any = None) -> dict[str, Any]:
-    """refnn's flat parameters as the tree that `Dense.apply` takes."""
-    tree: dict[str, Any] = {}
-    for name, array in params.items():
-        block, leaf = name.split(".")
-        tree.setdefault(block, {})[leaf] = np.asarray(array, dtype)
-    return {"params": tree}
-
-
-def from_variables(variables: dict[str, Any]) -> Arrays:
-    """The inverse of `to_variables`, for parameters or their gradients."""
-    return {name: np.asarray(array) for name, array in flattened(variables["params"])}
+from refnn.layers.irrep_dense import IrrepDense
+from refnn.weights.foreign import from_mapping, to_flax
 
 
 def _apply(features: int, use_bias: bool, variables: Any, x: Any) -> Any:
@@ -41,7 +28,9 @@ def _backward(features: int, use_bias: bool, variables: Any, x: Any, dy: Any) ->
 
 def _arguments(case: Case) -> tuple[Any, ...]:
     config, dtype = case.config, case.format.dtype
-    return config.features, config.use_bias, to_variables(case.params, dtype), case.x.astype(dtype)
+    params = {name: array.astype(dtype) for name, array in case.params.items()}
+    variables = to_flax(IrrepDense(config.features, config.use_bias).with_parameters(params))
+    return config.features, config.use_bias, variables, case.x.astype(dtype)
 
 
 class E3x:
@@ -52,4 +41,4 @@ class E3x:
     def dense_backward(self, case: Case, dy: Array) -> tuple[Array, Arrays]:
         with jax.enable_x64(case.dtype == "float64"):
             grads, dx = _backward(*_arguments(case), dy.astype(case.format.dtype))
-        return np.asarray(dx), from_variables(grads)
+        return np.asarray(dx), from_mapping(grads, prefix="")

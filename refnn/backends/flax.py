@@ -8,7 +8,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from refnn.conformance.case import Case, causal_mask
+from refnn.backends.masks import four_dimensional, merged
+from refnn.conformance.case import Case
 from refnn.conformance.limits import WIDEST
 from refnn.core.arrays import Array, Arrays
 from refnn.core.names import flattened
@@ -22,7 +23,7 @@ _ACTIVATIONS = {
 
 
 class EncoderLayer(nn.Module):
-    """`config` is a case's config. The other options default to the spec, not to Flax."""
+    """`config` is a `refnn.conformance.EncoderConfig`. The options default to the spec's way."""
 
     config: Any
     use_fast_variance: bool = False
@@ -93,8 +94,8 @@ def from_variables(variables: dict[str, Any]) -> Arrays:
             stacked = np.stack([flat[f"self_attn.{p}.{leaf}"] for p in _PROJECTIONS], -3)
             params[f"self_attn.in_proj_{ours}"] = stacked.reshape(*array.shape[:-2], -1).T
         elif block == "self_attn.out":
-            merged = array.reshape(-1, array.shape[-1]) if leaf == "kernel" else array
-            params[f"self_attn.out_proj.{ours}"] = merged.T
+            joined = array.reshape(-1, array.shape[-1]) if leaf == "kernel" else array
+            params[f"self_attn.out_proj.{ours}"] = joined.T
         elif not block.startswith("self_attn"):
             params[f"{block}.{ours}"] = array.T
     return params
@@ -112,20 +113,12 @@ def to_mask_keywords(
     Both broadcast to (batch, head, query, key). True keeps in Flax's `mask`, which reads a float
     as a boolean, so float masks go to `bias`.
     """
-    masks = []
-    if is_causal:
-        masks.append(causal_mask(length)[None, None])
-    if src_mask is not None:
-        heads = (len(src_mask) // nhead, nhead) if src_mask.ndim == 3 else (1, 1)
-        masks.append(src_mask.reshape(*heads, length, length))
-    if src_key_padding_mask is not None:
-        masks.append(src_key_padding_mask[:, None, None])
+    masks = four_dimensional(length, nhead, is_causal, src_mask, src_key_padding_mask)
     keywords = {}
-    if keeps := [~mask for mask in masks if mask.dtype == bool]:
-        keywords["mask"] = functools.reduce(np.logical_and, keeps)
-    if biases := [mask for mask in masks if mask.dtype != bool]:
-        with np.errstate(over="ignore"):  # two lowest numbers add up to −∞
-            keywords["bias"] = functools.reduce(np.add, biases)
+    if booleans := [mask for mask in masks if mask.dtype == bool]:
+        keywords["mask"] = ~merged(booleans)
+    if floats := [mask for mask in masks if mask.dtype != bool]:
+        keywords["bias"] = merged(floats)
     return keywords
 
 
@@ -163,10 +156,8 @@ class Flax:
     def _run(self, function: Any, case: Case, *more: Any) -> Any:
         case = case.mapped(lambda a: a if a.dtype == bool else a.astype(case.format.dtype))
         config = case.config
-        layer, variables = (
-            EncoderLayer(config, **self.options),
-            to_variables(case.params, config.nhead),
-        )
+        layer = EncoderLayer(config, **self.options)
+        variables = to_variables(case.params, config.nhead)
         masks = to_mask_keywords(case.x.shape[1], config.nhead, config.is_causal, **case.masks)
         with jax.enable_x64(case.dtype == "float64"):
             return jax.device_get(function(layer, variables, case.x, masks, *more))

@@ -9,6 +9,7 @@ import torch
 from refnn.conformance.case import Case, additive, causal_mask
 from refnn.conformance.limits import WIDEST
 from refnn.core.arrays import Array, Arrays
+from refnn.weights.foreign import as_numpy
 
 
 def to_tensor(array: Array, dtype: str, device: Any = "cpu") -> Any:
@@ -18,10 +19,9 @@ def to_tensor(array: Array, dtype: str, device: Any = "cpu") -> Any:
     return torch.tensor(array.astype(np.float64), dtype=getattr(torch, dtype), device=device)
 
 
-def from_tensor(tensor: Any) -> Array:
-    """A NumPy array; bfloat16 comes exactly, in float32."""
-    tensor = tensor.detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+def to_activation(name: str) -> Any:
+    """refnn's name of an activation as the `activation` of PyTorch's layer."""
+    return torch.nn.GELU("tanh") if name == "gelu_tanh" else name
 
 
 def to_module(config: Any, params: Arrays, dtype: str = "float32", device: Any = "cpu") -> Any:
@@ -29,14 +29,13 @@ def to_module(config: Any, params: Arrays, dtype: str = "float32", device: Any =
 
     PyTorch's `bias=False` keeps the norms' scales. Where `params` has none, they are ones.
     """
-    activations = {"gelu_tanh": torch.nn.GELU("tanh")}
     width = params["linear1.weight"].shape[1]
     module = torch.nn.TransformerEncoderLayer(
         width,
         config.nhead,
         config.dim_feedforward,
         config.dropout,
-        activations.get(config.activation, config.activation),
+        to_activation(config.activation),
         config.layer_norm_eps,
         batch_first=True,
         norm_first=config.norm_first,
@@ -70,12 +69,17 @@ def to_mask_keywords(
     return {"is_causal": is_causal} | {n: to_tensor(m, dtype, device) for n, m in masks.items()}
 
 
+def checked_device(device: str) -> str:
+    """Raise if `device` is unusable, which is the caller's mistake and no finding."""
+    torch.zeros(1, device=device).cpu()
+    return device
+
+
 class _OnDevice:
     limits: ClassVar[dict[str, Any]] = WIDEST
 
     def __init__(self, device: str = "cpu") -> None:
-        torch.zeros(1, device=device).cpu()  # an unusable device is the caller's mistake
-        self.device = device
+        self.device = checked_device(device)
 
     def _prepared(self, case: Case) -> tuple[Any, Any, Any]:
         """The module, a function of the input that calls it, and the input."""
@@ -93,14 +97,14 @@ class Torch(_OnDevice):
 
     def encoder_train(self, case: Case) -> Array:
         _, call, x = self._prepared(case)
-        return from_tensor(call(x))
+        return as_numpy(call(x), "y")
 
     def encoder_backward(self, case: Case, dy: Array) -> tuple[Array, Arrays]:
         module, call, x = self._prepared(case.but(dropout=0.0))
         with torch.enable_grad():
             call(x.requires_grad_()).backward(to_tensor(dy, case.dtype, self.device))
-        grads = {name: from_tensor(module.get_parameter(name).grad) for name in case.params}
-        return from_tensor(x.grad), grads
+        grads = {name: as_numpy(module.get_parameter(name).grad, name) for name in case.params}
+        return as_numpy(x.grad, "dx"), grads
 
 
 class TorchFastPath(_OnDevice):
@@ -113,4 +117,4 @@ class TorchFastPath(_OnDevice):
         module, call, x = self._prepared(case)
         module.eval()
         with torch.no_grad():
-            return from_tensor(call(x))
+            return as_numpy(call(x), "y")
