@@ -5,14 +5,16 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import refnn
 
 _EXITS = "Exit status: 0 on a pass, 1 on a failed property, 2 when it could not check."
+_ENDINGS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = _parser().parse_args(arguments)
+    parsed = _parsed(sys.argv[1:] if arguments is None else arguments)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # formulas, on a terminal that lacks their symbols
             stream.reconfigure(errors="backslashreplace")
@@ -20,19 +22,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from refnn.conformance.render import printable
 
     # So that outside programs and temporary files are cleaned up, as on Ctrl-C.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    before = {number: signal.signal(number, _interrupt) for number in _ENDINGS}
     try:
         return commands.COMMANDS[parsed.command](parsed)
     except (ValueError, OSError) as error:
-        print("refnn:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        path = getattr(error, "filename", None)
+        text = f"{path}: {error.args[-1]}" if path else str(error)
+        print("refnn:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return 128 + next(iter(interrupt.args), signal.SIGINT)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _interrupt(number: int, frame: Any) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="refnn",
         description="Check a transformer encoder layer or an irrep Dense against the reference.",
@@ -42,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, help: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=help, description=help, epilog=_EXITS)
+        added = commands.add_parser(name, help=help, description=help, epilog=_EXITS)
+        added.set_defaults(command=name)
+        return added
 
     check = command("check", "hold a backend to every property, and diagnose its failures")
     _add_backend(check)
@@ -62,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_outputs(replay)
 
     vectors = command("vectors", "write golden vectors: cases, expected results and tolerances")
-    vectors.add_argument("folder", metavar="FOLDER")
+    vectors.add_argument("folder", metavar="FOLDER", help="where to write; one set to a folder")
     _add_cases(vectors, effort=0.3)
     vectors.add_argument("--layer", choices=("encoder", "dense"), help="default: both")
     vectors.add_argument("--limits", metavar="FILE", help="a JSON file of what the port supports")
@@ -74,7 +85,11 @@ def _parser() -> argparse.ArgumentParser:
 
     listing = command("list", "list the built-in backends, the properties or the known deviations")
     listing.add_argument("what", choices=("backends", "properties", "deviations"))
-    return parser
+
+    if arguments and arguments[0] in commands.choices:
+        # Else an option between BACKEND and CASE would make argparse take the first for CASE.
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
 
 
 def _add_backend(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +104,7 @@ def _add_backend(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help="for each answer of a program (default: 20)",
+        help="for a program's start, and for each answer (default: 20)",
     )
     parser.add_argument("--device", help="for the torch backends, such as cuda")
     parser.add_argument(

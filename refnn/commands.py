@@ -22,7 +22,7 @@ from refnn.conformance.loading import BUILT_IN, load_backend, names_of
 from refnn.conformance.program import TIMEOUT, Program
 from refnn.conformance.report import Report
 from refnn.conformance.runner import Progress
-from refnn.conformance.vectors import read_json
+from refnn.conformance.vectors import read_limits
 from refnn.core.files import write_atomically
 
 _REPORT_START = b'{\n "format": "refnn-report"'
@@ -31,10 +31,9 @@ _REPORT_START = b'{\n "format": "refnn-report"'
 def check(arguments: Namespace) -> int:
     _check_outputs(arguments)
     with _backend(arguments) as (backend, names), _progress() as progress:
-        dtypes = Limits(getattr(backend, "limits", None)).allowed["dtype"]
         report = conformance.check(
             backend,
-            arguments.dtype or ("float32" if "float32" in dtypes else dtypes[0]),
+            arguments.dtype or _default_dtype(getattr(backend, "limits", None)),
             arguments.seed,
             arguments.fail_fast,
             strict=arguments.strict,
@@ -53,11 +52,11 @@ def replay(arguments: Namespace) -> int:
 
 
 def vectors(arguments: Namespace) -> int:
-    limits = read_json(Path(arguments.limits)) if arguments.limits else None
+    limits = read_limits(Path(arguments.limits)) if arguments.limits else None
     with _progress() as progress:
         paths = conformance.write_vectors(
             arguments.folder,
-            arguments.dtype or "float32",
+            arguments.dtype or _default_dtype(limits),
             arguments.seed,
             effort=arguments.effort,
             layer=arguments.layer,
@@ -77,18 +76,22 @@ def judge(arguments: Namespace) -> int:
 
 
 def listing(arguments: Namespace) -> int:
-    rows = {
+    tables: dict[str, list[tuple[str, ...]]] = {
         "backends": [
-            (name, f"extra: {extra}" * bool(extra)) for name, (_, extra) in BUILT_IN.items()
+            (name, f"extra: {e}" if e else "no extra") for name, (_, e) in BUILT_IN.items()
         ],
         "properties": [(p.name, p.level, p.statement) for p in conformance.PROPERTIES.values()],
         "deviations": [(d.name, d.group, d.text) for d in conformance.CATALOGUE.values()],
-    }[arguments.what]
+    }
+    rows = tables[arguments.what]
+    if not sys.stdout.isatty():
+        print("\n".join(map("\t".join, rows)))
+        return 0
     table = Table("", box=None, pad_edge=False, show_header=False)
     table.columns[0].no_wrap = True
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160).print(table)
+    Console(markup=False, highlight=False).print(table)
     return 0
 
 
@@ -99,6 +102,11 @@ COMMANDS: dict[str, Callable[[Namespace], int]] = {
     "judge": judge,
     "list": listing,
 }
+
+
+def _default_dtype(limits: Any) -> str:
+    dtypes = Limits(limits).allowed["dtype"]
+    return "float32" if "float32" in dtypes else dtypes[0]
 
 
 @contextlib.contextmanager
@@ -112,8 +120,10 @@ def _backend(arguments: Namespace) -> Iterator[tuple[Any, dict[str, Any]]]:
     flags += [f"--timeout={arguments.timeout}"] * (arguments.timeout is not None)
     if arguments.inject and arguments.backend != "numpy":
         raise ValueError("--inject works with the backend numpy alone")
-    if arguments.device if arguments.program else arguments.timeout is not None:
-        raise ValueError("--timeout goes with --program, and --device with a BACKEND")
+    if arguments.device and arguments.program:
+        raise ValueError("--device goes with a BACKEND; give a program its options in its command")
+    if arguments.timeout is not None and not arguments.program:
+        raise ValueError("--timeout goes with --program")
     # What a backend prints must not land in a report that is piped.
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         if arguments.program is None:
@@ -128,7 +138,14 @@ def _backend(arguments: Namespace) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Progress]:
-    with Bar(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    with Bar(
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        # Rich would read what a backend prints as markup, and could raise inside it.
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
         task = bar.add_task("planning", total=None)
         yield lambda text, done, total: bar.update(
             task, description=text, completed=done, total=total
@@ -139,6 +156,8 @@ def _check_outputs(arguments: Namespace) -> None:
     """Before the run, so that a mistake here does not cost its result."""
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs Matplotlib; install it with: pip install matplotlib")
+    if arguments.plot and not arguments.plot.lower().endswith(".png"):
+        raise ValueError(f"--plot {arguments.plot}: expected a name that ends in .png")
     if arguments.save and Path(arguments.save).exists() and not Path(arguments.save).is_dir():
         raise ValueError(f"--save {arguments.save} is a file; expected a folder")
     png_mark = b"tEXtSoftware\0" + picture.SOFTWARE.encode()
@@ -164,7 +183,7 @@ def _is_empty_or_marked(path: Path, mark: bytes) -> bool:
 
 def _finish(report: Report, arguments: Namespace) -> int:
     piped = arguments.json == "-"
-    console = Console(stderr=piped, width=None if sys.stdout.isatty() else 100)
+    console = Console(stderr=piped)
     if console.is_terminal:
         render.show(report, console)
     else:
@@ -184,7 +203,7 @@ def _finish(report: Report, arguments: Namespace) -> int:
         write_atomically(arguments.plot, picture.error_png(drawable[0]))
         written.append(arguments.plot)
     elif arguments.plot:
-        console.print("No picture: no finding has wrong values.")
+        print("No picture: no finding has wrong values.", file=console.file)
     for path in written:
-        console.out(render.printable(f"Wrote {path}"), highlight=False)
+        print(render.printable(f"Wrote {path}"), file=console.file)
     return {"passed": 0, "failed": 1}.get(report.verdict, 2)

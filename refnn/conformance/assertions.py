@@ -1,6 +1,7 @@
 """Assertions for a user's own tests, with tolerances from the judge."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from refnn import irreps
 from refnn.conformance.case import CONFIGS, Case
 from refnn.conformance.case_file import checked
 from refnn.conformance.formats import Format, format_of
-from refnn.conformance.judge import Bound, Expectation, Verdict, compare, row_bound, worst
+from refnn.conformance.judge import Bound, Bounds, Expectation, Verdict, compare, row_bound, worst
 from refnn.conformance.noise import Rounding
 from refnn.conformance.reference import LAYERS
 from refnn.conformance.subject import Violation, checked_gradients, checked_result
@@ -68,7 +69,7 @@ def assert_gradients_match(
 
 
 def assert_equivariant(
-    function: Callable[[Array], Any],
+    function: Callable[[Any], Any],
     x: Any,
     *,
     dtype: Any = None,
@@ -77,47 +78,75 @@ def assert_equivariant(
 ) -> Verdict:
     """Assert that a function from irrep features to irrep features commutes with rotations.
 
-    With `reflection`, it must commute with point inversion too. No reference exists for such a
-    function, so the tolerance is how far its own output moves when its input is rounded anew.
+    With `reflection`, it must commute with point inversion too. The function gets PyTorch tensors
+    if `x` is one, and else NumPy arrays. No reference exists for such a function, so the
+    tolerance is how far its own output moves when its input is rounded anew.
     """
     __tracebackhide__ = True
-    x, rng = as_numpy(x, "x"), generator(rng)
+    given, x, rng = x, as_numpy(x, "x"), generator(rng)
     irreps.layout_of(x.shape)
-    format = _format(dtype, as_numpy(function(x), "the function's result"), x)
-    given = x.dtype if is_float(x.dtype) else format.carrier
+    if not is_float(x.dtype):
+        raise TypeError(f"x has dtype {x.dtype}; expected floating point, which can be rotated")
+    storage = x.dtype
+
+    def result(features: Array) -> Array:
+        if hasattr(given, "new_tensor"):
+            argument = given.new_tensor(features, requires_grad=given.requires_grad)
+        else:
+            argument = features.astype(storage)
+        return as_numpy(function(argument), "the function's result")
 
     def call(features: Array) -> Array:
-        return as_numpy(function(features.astype(given)), "the function's result").astype(
-            np.float64
-        )
+        return result(features).astype(np.float64)
 
-    x = x.astype(np.float64)
-    y = call(x)
+    y = result(x.astype(np.float64))
+    format = _format(dtype, y, x)
+    x, y = x.astype(np.float64), y.astype(np.float64)
+    if not np.isfinite(y).all():  # such elements would have no tolerance, and go unjudged
+        raise AssertionError("the function's result holds NaN or ∞")
     degree = max(
         irreps.layout_of(x.shape)[1], irreps.layout_of(y.shape, "the function's result")[1]
     )
     turns = [irreps.wigner_d(irreps.random_rotation(rng), degree) for _ in range(3)]
-    actions: list[tuple[str, Callable[[Array], Array]]] = [
-        ("rotation", lambda a, d=d: irreps.rotate(a, d[: a.shape[-2], : a.shape[-2]]))  # type: ignore[misc]
-        for d in turns
-    ]
-    rounding, verdicts = Rounding(format, rng), []
+    actions: list[tuple[str, Callable[[Array], Array]]]
+    actions = [("rotation", functools.partial(_rotated, d)) for d in turns]
+    # In float64, the Wigner matrices' own error would show.
+    rounding = Rounding(dataclasses.replace(format, bits=min(format.bits, 45)), rng)
+    verdicts = []
     for name, act in actions + [("reflection", irreps.reflect)] * reflection:
         moved = act(x)
-        got, shifts = call(moved), [np.zeros_like(y)]
-
-        def bounds(
-            runs: int, pairs: Any = ((x, y), (moved, got)), shifts: Any = shifts
-        ) -> dict[str, Bound]:
-            while len(shifts) <= runs:
-                shifts.append(sum(np.abs(call(rounding.rounded(a)) - b) for a, b in pairs))
-            # Both results are rounded themselves, even where the input hardly moves them.
-            spread = np.max(shifts, 0) + 2 * rounding.unit * np.abs(y)
-            return {"y": row_bound(_by_block(spread), _by_block(np.abs(y)), format)}
-
+        got = call(moved)
+        bounds = _bounds_by_rounding(call, [(x, y), (moved, got)], rounding)
         verdict = compare({"y": got}, {"y": act(y)}, bounds)
         verdicts.append(_require(verdict, f"the function does not commute with {name}", format))
     return worst(verdicts)
+
+
+def _bounds_by_rounding(
+    call: Callable[[Array], Array], pairs: list[tuple[Array, Array]], rounding: Rounding
+) -> Bounds:
+    """How far the outputs in `pairs` move, together, when their inputs are rounded anew."""
+    size = np.abs(pairs[0][1])
+    shifts: list[Any] = []
+
+    def shift(x: Array, y: Array) -> Array:
+        # Separate roundings cancel in a long sum, whose own error is as large as a common factor's.
+        factor = 1 + rounding.jitter(rounding.unit / 2, (*x.shape[:-3], 1, 1, 1))
+        return np.abs(call(rounding.rounded(factor * x)) - y)
+
+    def bounds(runs: int) -> dict[str, Bound]:
+        shifts.extend(sum(shift(*pair) for pair in pairs) for _ in range(runs - len(shifts)))
+        # Both results are rounded themselves, even where the input hardly moves them.
+        own = 2 * rounding.unit * np.maximum(size, rounding.format.smallest)
+        spread = _by_block(np.max(shifts, 0) + own)
+        return {"y": row_bound(spread, _by_block(size), rounding.format)}
+
+    return bounds
+
+
+def _rotated(d: Array, features: Array) -> Array:
+    components = features.shape[-2]
+    return irreps.rotate(features, d[:components, :components])
 
 
 def _by_block(size: Array) -> Array:

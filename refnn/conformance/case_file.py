@@ -6,16 +6,15 @@ docs/case-files.md specifies it.
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from refnn.conformance.case import CONFIGS, MASK_NAMES, Case
 from refnn.conformance.formats import DTYPES, format_of
 from refnn.conformance.judge import describe
 from refnn.conformance.recipe import MOST_VALUES
 from refnn.conformance.reference import LAYERS
+from refnn.conformance.subject import Violation
 from refnn.core.arrays import Arrays
 from refnn.core.files import FilePath, read_metadata, read_tensors, write_tensors
 from refnn.core.names import below
@@ -74,7 +73,9 @@ class _Malformed(ValueError):
 def parse_metadata(metadata: Mapping[str, str]) -> tuple[str, Any, int]:
     """The dtype, config and seed. An error's text follows the name of the file."""
 
-    def field(name: str, valid: Any, expected: str, default: str | None = None) -> str:
+    def field(
+        name: str, valid: Callable[[str], Any], expected: str, default: str | None = None
+    ) -> str:
         value = metadata.get(name, default)
         if value is None or not valid(value):
             found = f"no {name}" if value is None else f"{name} = {value[:80]!r}"
@@ -139,11 +140,8 @@ def checked(case: Case, most_values: float = math.inf) -> Case:
 def result_of(arrays: Arrays, case: Case, gradients: bool) -> Any:
     """What a backend's function would have returned, from the arrays of a result file."""
     if not gradients:
-        return arrays.get("y")
+        if "y" not in arrays:
+            names = ", ".join(list(arrays)[:6])[:200] or "no array"
+            raise Violation("no output", "a result file has no array y", f"it has {names}")
+        return arrays["y"]
     return arrays.get("dx"), {name: arrays.get(describe(name)) for name in case.params}
-
-
-def spread_out(tolerance: Any, shape: tuple[int, ...], counted: Any = True) -> Any:
-    """A tolerance for each element, which is +∞ where nothing is compared."""
-    usable = np.isfinite(tolerance) & counted
-    return np.broadcast_to(np.where(usable, tolerance, np.inf), shape)

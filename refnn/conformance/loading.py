@@ -2,11 +2,11 @@
 
 import difflib
 import importlib
-import importlib.util
 import inspect
 import os
 import shlex
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,21 @@ def load_backend(source: Any, **options: Any) -> Any:
     A class is called with `options`. Any other object is a backend as it is.
     """
     backend = _found(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
-    if not inspect.isclass(backend):
-        if options:
-            raise ValueError(f"the backend {source} takes no {', '.join(options)}")
-        return backend
+    if isinstance(backend, Program) and not backend.is_open:
+        raise ValueError("a Program runs within its block; write: with Program(...) as backend:")
+    if options and not (inspect.isclass(backend) and _takes(backend, options)):
+        raise ValueError(f"the backend {source} takes no {', '.join(options)}")
     try:
-        return backend(**options)
+        return backend(**options) if inspect.isclass(backend) else backend
     except Exception as error:
         raise ValueError(f"the backend {source} could not be made: {_described(error)}") from error
+
+
+def _takes(cls: type, options: dict[str, Any]) -> bool:
+    try:
+        return bool(inspect.signature(cls).bind_partial(**options))
+    except TypeError:
+        return False
 
 
 def names_of(source: Any) -> tuple[str, str]:
@@ -56,36 +63,14 @@ def names_of(source: Any) -> tuple[str, str]:
 def _found(name: str) -> Any:
     target, extra = BUILT_IN.get(name, (name, ""))
     place, _, attribute = target.rpartition(":")
-    if (
-        not place
-        or not all(part.isidentifier() for part in attribute.split("."))
-        or target.endswith(".py")
-    ):
+    # A path may have colons of its own.
+    if not (place and _is_dotted(attribute)) or target.endswith(".py"):
         place, attribute = target, ""
-    is_file = place.endswith(".py") or os.sep in place
-    if is_file and not Path(place).is_file():
-        raise ValueError(f"the backend file {place} does not exist")
-    try:
-        found = _from_file(Path(place)) if is_file else _from_module(place, name in BUILT_IN)
-    except ModuleNotFoundError as error:
-        if extra:
-            raise ValueError(
-                f"the backend {name} needs {error.name}, which is not installed; in refnn's "
-                f'folder, run: pip install ".[{extra}]"'
-            ) from None
-        if not is_file and f"{place}.".startswith(f"{error.name}."):
-            close = difflib.get_close_matches(name, BUILT_IN, 1)
-            raise ValueError(
-                f"there is no backend {name!r}; expected one of {', '.join(BUILT_IN)}, a .py "
-                "file or module:attribute" + (f". Did you mean {close[0]}?" if close else "")
-            ) from None
-        raise ValueError(
-            f"the backend {place} could not be imported: {_described(error)}"
-        ) from error
-    except (Exception, SystemExit) as error:
-        raise ValueError(
-            f"the backend {place} could not be imported: {_described(error)}"
-        ) from error
+    is_file = place.endswith(".py") or os.sep in place or Path(place).is_file()
+    if name in BUILT_IN or not is_file:
+        found = _from_module(place, name, extra)
+    else:
+        found = _from_file(Path(place))
     for part in filter(None, attribute.split(".")):
         if not hasattr(found, part):
             raise ValueError(f"the backend {place} has no attribute {attribute!r}")
@@ -93,21 +78,51 @@ def _found(name: str) -> Any:
     return found
 
 
-def _from_module(name: str, built_in: bool) -> Any:
-    if not built_in:
+def _is_dotted(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
+
+
+def _from_module(module: str, name: str, extra: str) -> Any:
+    if name not in BUILT_IN:
         _search_too(Path.cwd())  # as `python -m` does, which a console script does not
-    return importlib.import_module(name)
+    try:
+        if _is_dotted(module):
+            return importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and extra:
+            raise ValueError(
+                f"the backend {name} needs {missing}, which is not installed; in refnn's "
+                f'folder, run: pip install ".[{extra}]"'
+            ) from None
+        if not (missing and f"{module}.".startswith(f"{missing}.")):
+            raise _not_imported(module, error) from error
+    close = difflib.get_close_matches(name, BUILT_IN, 1)
+    raise ValueError(
+        f"there is no backend {name!r}; expected one of {', '.join(BUILT_IN)}, a .py file or "
+        "module:attribute" + (f". Did you mean {close[0]}?" if close else "")
+    )
 
 
 def _from_file(path: Path) -> Any:
+    if not path.exists():
+        raise ValueError(f"the backend file {path} does not exist")
+    if path.suffix != ".py" or not path.is_file():
+        raise ValueError(f"the backend {path} is not a .py file; to run a program, use --program")
     _search_too(path.resolve().parent)  # so that it can import its neighbours
-    name = f"refnn_backend_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ValueError("it is not a .py file; to run a program, use --program")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = types.ModuleType(f"refnn_backend_{path.stem}")
+    module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module
+    try:
+        # An import would leave a __pycache__, which hides an edit made within the same second.
+        exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise _not_imported(path, error) from error
     return module
+
+
+def _not_imported(place: object, error: BaseException) -> ValueError:
+    return ValueError(f"the backend {place} could not be imported: {_described(error)}")
 
 
 def _search_too(folder: Path) -> None:

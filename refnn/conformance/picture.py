@@ -1,13 +1,14 @@
 """A picture of a failing case: each element's error over its tolerance."""
 
 import io
+import textwrap
 from typing import Any
 
 import numpy as np
 
 from refnn.conformance.judge import describe
+from refnn.conformance.render import printable
 from refnn.conformance.report import Finding
-from refnn.core.arrays import Array
 
 SOFTWARE = "refnn"  # in the PNG's metadata, which marks a file as safe to replace
 _DECADES = 3
@@ -16,7 +17,7 @@ _DECADES = 3
 def error_figure(finding: Finding) -> Any:
     """A Matplotlib figure of the wrong arrays, up to three, in a finding's smallest case."""
     from matplotlib import colormaps
-    from matplotlib.colors import LogNorm
+    from matplotlib.colors import ListedColormap, LogNorm
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -24,32 +25,35 @@ def error_figure(finding: Finding) -> Any:
     if not ratios:
         raise ValueError(f"the finding has no wrong values to show: {finding.headline}")
     figure = Figure(figsize=(2.5 + 3.6 * len(ratios), 3.8), layout="constrained")
-    # Blue passes and red fails; the two differ for colour-blind readers too.
-    colours = colormaps["RdBu_r"].with_extremes(bad="black")
+    # Pale blue passes and red fails: they differ in lightness too, for colour-blind readers.
+    passing = colormaps["Blues"](np.linspace(0.02, 0.35, 128))
+    failing = colormaps["OrRd"](np.linspace(0.6, 1, 128))
+    colours = ListedColormap(np.vstack([passing, failing])).with_extremes(bad="black")
     scale = LogNorm(10.0**-_DECADES, 10.0**_DECADES)
     for axes, (name, ratio) in zip(np.ravel(figure.subplots(1, len(ratios))), ratios, strict=True):
-        rows = np.maximum(ratio.reshape(-1, ratio.shape[-1]), scale.vmin)
+        rows = np.maximum(ratio.reshape(-1, ratio.shape[-1]), 10.0**-_DECADES)
         image = axes.imshow(rows, cmap=colours, norm=scale, aspect="auto", interpolation="nearest")
-        axes.set(title=f"{describe(name)} {list(ratio.shape)}", **_labels(finding, name, ratio))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.set_title(f"{describe(name)} {list(ratio.shape)}", size=10)
+        axes.set(**_labels(finding.layer, name, ratio.ndim))
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        ticks = range(0, len(rows), -(-len(rows) // 12))
+        indices = [np.unravel_index(row, ratio.shape[:-1]) for row in ticks]
+        axes.set_yticks(ticks, [", ".join(map(str, index)) for index in indices])
     label = "error / tolerance: above 1 fails"
     finite = all(np.isfinite(ratio).all() for _, ratio in ratios)
     figure.colorbar(
         image, ax=figure.axes, extend="both", label=label + "\nblack: not finite" * (not finite)
     )
-    figure.suptitle(f"{finding.layer}: {finding.headline}", wrap=True, parse_math=False, size=11)
+    title = printable(f"{finding.layer}: {finding.headline}")
+    figure.suptitle(textwrap.fill(title, 20 + 40 * len(ratios)), parse_math=False, size=11)
     return figure
 
 
-def _labels(finding: Finding, name: str, ratio: Array) -> dict[str, str]:
+def _labels(layer: str, name: str, ndim: int) -> dict[str, str]:
     if name not in ("x", "y"):
-        return {"xlabel": "column" if ratio.ndim > 1 else "element", "ylabel": "row"}
-    rows = "token" if finding.layer == "encoder" else "component"
-    within = (
-        "sequence by sequence" if finding.layer == "encoder" else "parity by parity, point by point"
-    )
-    return {"xlabel": "feature", "ylabel": f"{rows}, {within}"}
+        return {"xlabel": "column", "ylabel": "row"} if ndim > 1 else {"xlabel": "element"}
+    rows = "sequence, token" if layer == "encoder" else "point, " * (ndim > 3) + "parity, component"
+    return {"xlabel": "feature", "ylabel": rows}
 
 
 def error_png(finding: Finding) -> bytes:

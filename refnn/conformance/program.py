@@ -14,7 +14,8 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
@@ -29,8 +30,6 @@ from refnn.core.files import read_tensors
 PROTOCOL = 1
 TIMEOUT = 20.0
 LONGEST_LINE = 2**16
-# A breakdown costs a restart or a wait, so a run stops calling after this many.
-MOST_BREAKDOWNS, COST_OF_A_HANG = 24, 12
 
 
 def parse_greeting(line: bytes) -> tuple[list[str], dict[str, Any]]:
@@ -82,14 +81,28 @@ class _Process:
         self.child = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
+        assert self.child.stdin is not None
+        if os.name == "posix":  # a program that never reads must not block us
+            os.set_blocking(self.child.stdin.fileno(), False)
         self.lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.errors: deque[bytes] = deque(maxlen=4)
-        self.readers = [
+        self.errors: deque[bytes] = deque(maxlen=12)
+        self.threads = [
             threading.Thread(target=self._read_lines, args=[self.child.stdout], daemon=True),
             threading.Thread(target=self._read_errors, args=[self.child.stderr], daemon=True),
+            threading.Thread(target=self._await_exit, daemon=True),
         ]
-        for reader in self.readers:
-            reader.start()
+        for thread in self.threads:
+            thread.start()
+
+    def _await_exit(self) -> None:
+        self.child.wait()
+        self._kill()  # its children would hold the pipes open, and a crash would pass for a hang
+
+    def _kill(self) -> None:
+        if os.name == "posix":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.child.pid, signal.SIGKILL)
+        self.child.kill()
 
     def _read_lines(self, stream: IO[bytes]) -> None:
         with stream:
@@ -118,7 +131,7 @@ class _Process:
             self.stop(patience=1)
             code = self.child.returncode
             how = f"it exited with status {code}" if code >= 0 else f"signal {-code} ended it"
-            said = b" ".join(map(bytes.strip, self.errors)).decode(errors="replace")
+            said = " ".join(b"".join(self.errors).decode(errors="replace").split())[-800:]
             raise Violation("crash", "the program stops", how + f", after: {said}" * bool(said))
         return line
 
@@ -129,46 +142,57 @@ class _Process:
                 self.child.stdin.close()
                 self.child.wait(patience)
         finally:
-            if os.name == "posix":  # its own children too
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self.child.pid, signal.SIGKILL)
-            self.child.kill()
+            self._kill()
             self.child.wait()
-        for reader in self.readers:
-            reader.join(0.5)
+        for thread in self.threads:
+            thread.join(0.5)
 
 
 class Program:
     """A command as a backend, within a `with` block. No shell runs it.
 
-    `timeout` is how many seconds it has to start, and to answer each request.
+    `timeout` is how many seconds it has to start, and to answer each request. A function
+    whose breakdowns and restarts have taken half that long in all is not called again.
     """
 
     def __init__(self, command: str | Sequence[str], timeout: float = TIMEOUT) -> None:
-        self.command = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+        try:
+            self.command = (
+                shlex.split(command) if isinstance(command, str) else [*map(str, command)]
+            )
+        except ValueError as error:
+            raise ValueError(f"the command {command!r} cannot be split: {error}") from None
         if not self.command:
             raise ValueError("the program's command is empty; expected one such as 'node port.js'")
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout is {timeout}; expected a positive number of seconds")
         self.timeout = min(timeout, threading.TIMEOUT_MAX)
         self._process: _Process | None = None
-        self._breakdowns = 0
+        self._seconds_lost: dict[str, float] = defaultdict(float)
+        self.is_open = False
 
     def __enter__(self) -> Self:
+        self._seconds_lost.clear()
         try:
             functions, self.limits = self._start()
         except (OSError, ValueError, Violation) as error:
             raise ValueError(f"{shlex.join(self.command)} did not get ready: {error}") from None
         for name in functions:
             setattr(self, name, functools.partial(self._call, name))
+        self.is_open = True
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.is_open = False
         self._stop(patience=1)
 
     @property
     def given_up(self) -> bool:
-        return self._breakdowns >= MOST_BREAKDOWNS
+        """Whether some function is no longer called."""
+        return any(map(self._has_given_up_on, self._seconds_lost))
+
+    def _has_given_up_on(self, function: str) -> bool:
+        return self._seconds_lost[function] > self.timeout / 2
 
     def _start(self) -> tuple[list[str], dict[str, Any]]:
         self._process = _Process(self.command)
@@ -184,18 +208,21 @@ class Program:
             process.stop(patience)
 
     def _call(self, function: str, case: Case, dy: Array | None = None) -> Any:
-        if self.given_up:
+        if self._has_given_up_on(function):
             raise OutsideLimits
         with tempfile.TemporaryDirectory(prefix="refnn-") as folder:
             paths = Path(folder, "case.safetensors"), Path(folder, "result.safetensors")
             write_case(paths[0], case.but(dy=dy))
+            start, lost = time.monotonic(), self._process is None
             try:
-                error = self._ask(b"\t".join(map(os.fsencode, (function, *paths))) + b"\n")
+                error = self._ask(os.fsencode(f"{function}\t{paths[0]}\t{paths[1]}\n"))
                 arrays = self._read(paths[1]) if error is None else {}
-            except Violation as violation:
-                self._breakdowns += COST_OF_A_HANG if violation.kind == "hang" else 1
+            except BaseException:  # on Ctrl-C too, so that it cannot write while its folder goes
+                lost = True
                 self._stop()
                 raise
+            finally:
+                self._seconds_lost[function] += lost * (time.monotonic() - start)
         if error is not None:
             raise Violation("error", f"{function} reports an error on a valid case", error)
         return result_of(arrays, case, gradients=dy is not None)
@@ -206,7 +233,7 @@ class Program:
                 self._start()
             assert self._process is not None
             return parse_reply(self._process.exchange(request, self.timeout))
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise Violation("noise", "the program breaks the protocol", str(error)) from None
 
     @staticmethod

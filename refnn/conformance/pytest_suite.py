@@ -1,5 +1,6 @@
 """Turn a backend into pytest tests, one for each property and dtype."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import functools
@@ -9,9 +10,11 @@ from typing import Any
 
 from refnn.conformance.formats import format_of
 from refnn.conformance.loading import load_backend, names_of
+from refnn.conformance.program import Program
 from refnn.conformance.properties import properties_matching
 from refnn.conformance.render import as_text
 from refnn.conformance.runner import check, check_seed_and_effort
+from refnn.conformance.subject import FUNCTIONS, Subject
 
 
 class StaleExpectedFailure(UserWarning):
@@ -32,14 +35,14 @@ def suite(
 
     Tests have ids such as "encoder.output-float16". `expected_failures` maps a property's name or
     an id, which may have wildcards, to the reason. A property that cannot be checked is skipped,
-    and an edge finding is an expected failure unless `strict`.
+    and an edge finding is an expected failure unless `strict`. A `Program` starts in each test.
     """
     import pytest
 
     check_seed_and_effort(seed, effort)
     dtypes = [format_of(d).name for d in (dtypes if isinstance(dtypes, list | tuple) else [dtypes])]
     tests = {f"{p.name}-{d}": (p.name, d) for d in dtypes for p in properties_matching(only)}
-    reasons = {}
+    reasons: dict[str, str] = {}
     for pattern, reason in (expected_failures or {}).items():
         matched = [id for id, (name, _) in tests.items() if fnmatch.filter([id, name], pattern)]
         if not matched:
@@ -53,7 +56,11 @@ def suite(
     def test(conformance: str) -> None:
         __tracebackhide__ = True
         name, dtype = tests[conformance]
-        report = check(loaded(), dtype, seed, strict=True, effort=effort, only=name)
+        unopened = isinstance(backend, Program) and not backend.is_open
+        with backend if unopened else contextlib.nullcontext():
+            if not Subject(loaded()).functions:  # else every test is skipped, and the run is green
+                pytest.fail(f"the backend has none of {', '.join(FUNCTIONS)}", pytrace=False)
+            report = check(loaded(), dtype, seed, strict=True, effort=effort, only=name)
         label, replay_prefix = names_of(backend)
         report = dataclasses.replace(report, backend=label, replay_prefix=replay_prefix)
         (result,) = report.results

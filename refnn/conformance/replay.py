@@ -36,7 +36,8 @@ def replay(backend: Any, source: FilePath) -> Report:
             findings.append(
                 Finding(prop.layer, prop.level, headline, [prop.name], Example.of(trial, case))
             )
-    return Report(names_of(backend)[0], case.dtype, case.seed, True, results, findings)
+    name, replay_prefix = names_of(backend)
+    return Report(name, case.dtype, case.seed, True, results, findings, {}, replay_prefix)
 
 
 def _case_and_properties(source: str) -> tuple[Case, list[Property]]:
@@ -53,10 +54,13 @@ def _case_and_properties(source: str) -> tuple[Case, list[Property]]:
         if "property" not in metadata:
             names = ["output", "gradients"][: 1 + (case.dy is not None)]
             return case, [PROPERTIES[f"{case.layer}.{name}"] for name in names]
-        name = metadata["property"]
-    prop = PROPERTIES.get(name)
-    if not (prop and prop.layer == case.layer and case.dy is not None and prop.fits(_recipe(case))):
-        raise ValueError(f"{source} is not a case that the property {name!r} can use")
+        if (name := metadata["property"]) not in PROPERTIES:
+            raise ValueError(f"{source} names the unknown property {name[:80]!r}")
+    prop = PROPERTIES[name]
+    if not (prop.layer == case.layer and case.dy is not None and prop.fits(_recipe(case))):
+        raise ValueError(
+            f"{source} lacks the sizes, options or arrays that the property {name!r} needs"
+        )
     return case, [prop]
 
 

@@ -22,6 +22,8 @@ from refnn.core.arrays import Arrays
 from refnn.core.files import FilePath, read_tensors
 from refnn.core.names import below
 
+MOST_TRACED = 12  # failing cases whose intermediates are judged
+
 
 def judge_results(vectors: FilePath, results: FilePath, progress: Progress | None = None) -> Report:
     """Judge each case in `vectors` by the file of the same name in `results`.
@@ -109,22 +111,26 @@ class _Folder:
         return self.trial(trial.prop, str(trial.source))[:2]
 
     def conditions(self, failed: Sequence[Trial], diagnosed: bool) -> list[str]:
-        found = []
+        found: list[tuple[tuple[str, str] | None, str]] = []
+        unknown: set[str] = set()
         wrong = [t for t in failed if t.prop.name == "encoder.output" and t.kind == WRONG_VALUES]
-        for path in list(dict.fromkeys(str(trial.source) for trial in wrong))[:12]:
-            if steps := below("steps.", self.arrays(path)):
-                divergence = StepExpectation(read_case(path)[0]).first_divergence(steps)
-                found += [(*divergence, Path(path).name)] if divergence else []
-        firsts = Counter(step for step, _, _ in found)
-        return [
-            next(
-                f"The first step to diverge is {step} in {count} of {len(found)} cases looked at; "
-                f"in {name}, {detail}."
-                for first, detail, name in found
-                if first == step
-            )
-            for step, count in firsts.most_common()
+        for path in dict.fromkeys(str(trial.source) for trial in wrong):
+            if len(found) < MOST_TRACED and (steps := below("steps.", self.arrays(path))):
+                expectation = StepExpectation(read_case(path)[0])
+                unknown |= steps.keys() - expectation.exact.keys()
+                found.append((expectation.first_divergence(steps), Path(path).name))
+        diverged = [(*divergence, name) for divergence, name in found if divergence]
+        examples = {step: f"in {name}, {detail}" for step, detail, name in reversed(diverged)}
+        notes = [
+            f"The first step to diverge is {step} in {count} of {len(found)} cases looked at; "
+            f"{examples[step]}."
+            for step, count in Counter(step for step, _, _ in diverged).most_common()
         ]
+        if found and not diverged:
+            notes.append("No step that the results hold diverges.")
+        if unknown:
+            notes.append(f"Ignored, as the encoder has no such step: {', '.join(sorted(unknown))}.")
+        return notes
 
     def step(self, failed: Sequence[Trial], failures: Sequence[Observation]) -> list[str]:
         return []

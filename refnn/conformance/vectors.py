@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from refnn.conformance.build import build
 from refnn.conformance.case import Case
-from refnn.conformance.case_file import VERSION, require_replaceable, spread_out, write_case
+from refnn.conformance.case_file import VERSION, require_replaceable, write_case
 from refnn.conformance.formats import format_of
 from refnn.conformance.intermediates import StepExpectation
 from refnn.conformance.judge import Expectation, describe
@@ -46,13 +48,7 @@ def write_vectors(
     }
     for path in recipes:
         require_replaceable(path)
-    if (folder / MANIFEST).exists():
-        try:
-            read_manifest(folder)
-        except ValueError:
-            raise FileExistsError(
-                f"{folder / MANIFEST} is not refnn's; choose another folder"
-            ) from None
+    _require_no_other_set(folder, {path.name for path in recipes})
     folder.mkdir(parents=True, exist_ok=True)
     for done, (path, recipe) in enumerate(recipes.items(), 1):
         case = build(recipe)
@@ -66,13 +62,28 @@ def write_vectors(
     return list(recipes)
 
 
+def _require_no_other_set(folder: Path, names: set[str]) -> None:
+    """A second set would leave the first one's files behind, with no manifest to list them."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; expected a folder")
+    if not (folder / MANIFEST).exists():
+        return
+    try:
+        listed = read_manifest(folder)["cases"]
+    except ValueError as error:
+        raise FileExistsError(f"{error}; choose another folder") from None
+    if not names.issuperset(listed):
+        raise FileExistsError(f"{folder} holds another set of vectors; choose another folder")
+
+
 def _expected(case: Case, steps: bool) -> Arrays:
     arrays = {}
 
     def add(label: str, expectation: Expectation, name: str, counted: Any = True) -> None:
         exact, tolerance = expectation.exact[name], expectation.bounds()[name].tolerance
         arrays[f"expected.{label}"] = exact
-        arrays[f"tolerance.{label}"] = spread_out(tolerance, exact.shape, counted)
+        tolerance = np.where(np.isfinite(tolerance) & counted, tolerance, np.inf)
+        arrays[f"tolerance.{label}"] = np.broadcast_to(tolerance, exact.shape)
 
     add("y", Expectation(case), "y", case.core_rows()[..., None])
     gradients = Expectation(case, gradients=True)
@@ -91,12 +102,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{folder} has no {MANIFEST}; expected a folder that `refnn vectors` wrote"
         )
-    manifest = read_json(path)
+    manifest = _read_json(path)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} is not a manifest that `refnn vectors` wrote")
     if manifest.get("version") != VERSION:
         raise ValueError(
-            f"{path} has version {manifest.get('version')}; this refnn reads {VERSION}"
+            f"{path} has format version {manifest.get('version')}; this refnn reads {VERSION}"
         )
     cases = manifest.get("cases")
     if not isinstance(cases, list) or not all(
@@ -106,10 +117,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_json(path: Path, most_bytes: int = 2**24) -> Any:
-    if (size := path.stat().st_size) > most_bytes:
-        raise ValueError(f"{path} has {size:,} bytes; expected at most {most_bytes:,}")
+def read_limits(path: Path) -> Any:
+    limits = _read_json(path)
     try:
-        return json.loads(path.read_bytes())
+        Limits(limits)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return limits
+
+
+def _read_json(path: Path, most_bytes: int = 2**24) -> Any:
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise ValueError(f"{path} is too large; expected at most {most_bytes:,} bytes")
+    try:
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
