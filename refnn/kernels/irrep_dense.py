@@ -51,7 +51,8 @@ def irrep_dense_backward(saved: Saved, dy: Array) -> Arrays:
     for name, parity, components in layout:
         block = parity, components
         dx = put_product(dx, block, dy[block], params[name + ".kernel"].T)
-        grads[name + ".kernel"] = as_rows(x[block]).T @ as_rows(dy[block])  # (in, out)
+        rows, drows = (as_rows(a[block].swapaxes(0, 1)) for a in (x, dy))  # (N (2l + 1), ·)
+        grads[name + ".kernel"] = rows.T @ drows  # (in, out)
     if "0+.bias" in params:
         grads["0+.bias"] = token_sum(dy[SCALARS])  # (out,)
     return {"x": _restored(dx, leading), **grads}

@@ -71,7 +71,7 @@ def false_alarms(dtypes, seeds):
                     (recipe, [variants[(n + k) % len(variants)] for k in (0, 4)] + [torch])
                     for n, recipe in enumerate(plan(layer, dtype, SPECS, seed, 1.0))
                 ]
-                few = plan(layer, dtype, compiled.limits, seeds[0], 0.1)
+                few = plan(layer, dtype, SPECS, seeds[0], 0.1)
                 runs += [(recipe.but(seed=recipe.seed + seed), [compiled]) for recipe in few]
                 for recipe, subjects in runs:
                     case = build(recipe)
