@@ -75,13 +75,14 @@ function encoder({ config, arrays }) {
       const [b, query] = [Math.floor(token / length), token % length];
       const sequence = heads.slice(b * length, (b + 1) * length);
       return range(config.nhead).flatMap((h) => {
-        const scores = sequence.map(
-          (other, key) =>
-            dot(heads[token][h], other[config.nhead + h]) / Math.sqrt(size) +
+        const scores = sequence.map((other, key) => {
+          const mask =
             added(arrays.src_mask, ((b * config.nhead + h) * length + query) * length + key) +
             added(arrays.src_key_padding_mask, b * length + key) +
-            (config.is_causal && key > query ? -Infinity : 0),
-        );
+            (config.is_causal && key > query ? -Infinity : 0);
+          if (mask === -Infinity) return mask; // a blocked key may hold NaN
+          return dot(heads[token][h], other[config.nhead + h]) / Math.sqrt(size) + mask;
+        });
         const peak = Math.max(-Number.MAX_VALUE, ...scores);
         const weights = scores.map((score) => Math.exp(score - peak));
         const total = sum(weights) || 1; // a query with no key attends to nothing

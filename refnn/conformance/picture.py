@@ -1,6 +1,7 @@
 """A picture of a failing case: each element's error over its tolerance."""
 
 import io
+import math
 import textwrap
 from typing import Any
 
@@ -11,7 +12,7 @@ from refnn.conformance.render import printable
 from refnn.conformance.report import Finding
 
 SOFTWARE = "refnn"  # in the PNG's metadata, which marks a file as safe to replace
-_DECADES = 3
+_DECADES_BELOW = 3  # shown below the tolerance; above it, the scale follows the error
 
 
 def error_figure(finding: Finding) -> Any:
@@ -26,12 +27,14 @@ def error_figure(finding: Finding) -> Any:
         raise ValueError(f"the finding has no wrong values to show: {finding.headline}")
     figure = Figure(figsize=(2.5 + 3.6 * len(ratios), 3.8), layout="constrained")
     # Pale blue passes and red fails: they differ in lightness too, for colour-blind readers.
-    passing = colormaps["Blues"](np.linspace(0.02, 0.35, 128))
-    failing = colormaps["OrRd"](np.linspace(0.6, 1, 128))
+    largest = max(ratio[np.isfinite(ratio)].max(initial=10) for _, ratio in ratios)
+    above, least = min(math.ceil(math.log10(largest)), 16), 10.0**-_DECADES_BELOW
+    passing = colormaps["Blues"](np.linspace(0.02, 0.35, 32 * _DECADES_BELOW))
+    failing = colormaps["OrRd"](np.linspace(0.6, 1, 32 * above))
     colours = ListedColormap(np.vstack([passing, failing])).with_extremes(bad="black")
-    scale = LogNorm(10.0**-_DECADES, 10.0**_DECADES)
+    scale = LogNorm(least, 10.0**above)
     for axes, (name, ratio) in zip(np.ravel(figure.subplots(1, len(ratios))), ratios, strict=True):
-        rows = np.maximum(ratio.reshape(-1, ratio.shape[-1]), 10.0**-_DECADES)
+        rows = np.maximum(ratio.reshape(-1, ratio.shape[-1]), least)
         image = axes.imshow(rows, cmap=colours, norm=scale, aspect="auto", interpolation="nearest")
         axes.set_title(f"{describe(name)} {list(ratio.shape)}", size=10)
         axes.set(**_labels(finding.layer, name, ratio.ndim))

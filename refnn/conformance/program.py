@@ -169,6 +169,7 @@ class Program:
         self.timeout = min(timeout, threading.TIMEOUT_MAX)
         self._process: _Process | None = None
         self._seconds_lost: dict[str, float] = defaultdict(float)
+        self._last_broken = ""
         self.is_open = False
 
     def __enter__(self) -> Self:
@@ -213,16 +214,18 @@ class Program:
         with tempfile.TemporaryDirectory(prefix="refnn-") as folder:
             paths = Path(folder, "case.safetensors"), Path(folder, "result.safetensors")
             write_case(paths[0], case.but(dy=dy))
-            start, lost = time.monotonic(), self._process is None
+            # A restart is charged to the function that made it necessary.
+            start, culprit = time.monotonic(), "" if self._process else self._last_broken
             try:
                 error = self._ask(os.fsencode(f"{function}\t{paths[0]}\t{paths[1]}\n"))
                 arrays = self._read(paths[1]) if error is None else {}
             except BaseException:  # on Ctrl-C too, so that it cannot write while its folder goes
-                lost = True
+                culprit = self._last_broken = function
                 self._stop()
                 raise
             finally:
-                self._seconds_lost[function] += lost * (time.monotonic() - start)
+                if culprit:
+                    self._seconds_lost[culprit] += time.monotonic() - start
         if error is not None:
             raise Violation("error", f"{function} reports an error on a valid case", error)
         return result_of(arrays, case, gradients=dy is not None)

@@ -32,7 +32,7 @@ def replay(backend: Any, source: FilePath) -> Report:
         reason = reason or "the limits exclude this case"
         results.append(PropertyResult.of(prop, [trial] if trial else [], reason))
         if trial and trial.kind:
-            headline = trial.violation.headline if trial.violation else f"not so: {prop.statement}"
+            headline = trial.violation.headline if trial.violation else f"fails '{prop.statement}'"
             findings.append(
                 Finding(prop.layer, prop.level, headline, [prop.name], Example.of(trial, case))
             )
