@@ -28,6 +28,7 @@ class EncoderLayer(nn.Module):
     config: Any
     use_fast_variance: bool = False
     broadcast_dropout: bool = False
+    float16_softmax: bool = False
 
     @nn.compact
     def __call__(self, x: Any, mask: Any = None, bias: Any = None, training: bool = False) -> Any:
@@ -42,6 +43,9 @@ class EncoderLayer(nn.Module):
                 dropout_rate=config.dropout,
                 broadcast_dropout=self.broadcast_dropout,
                 attention_fn=functools.partial(nn.dot_product_attention, bias=bias),
+                # In float16, softmax's gradient is wrong once its sum passes 256.
+                force_fp32_for_softmax=x.dtype == np.float16 and not self.float16_softmax,
+                dtype=x.dtype,
                 name="self_attn",
                 **linear,
             )(x, mask=mask, deterministic=not training)
@@ -134,7 +138,7 @@ def _backward(layer: Any, variables: Any, x: Any, masks: Any, dy: Any) -> Any:
 
 
 class Flax:
-    """`options` go to `EncoderLayer`: `use_fast_variance=True` is Flax's own default."""
+    """`options` go to `EncoderLayer`. True for each gives Flax's own default."""
 
     limits: ClassVar[dict[str, Any]] = WIDEST
 

@@ -83,7 +83,7 @@ class _OnDevice:
 
     def _prepared(self, case: Case) -> tuple[Any, Any, Any]:
         """The module, a function of the input that calls it, and the input."""
-        place = {"dtype": case.dtype, "device": self.device}
+        place: dict[str, Any] = {"dtype": case.dtype, "device": self.device}
         module = to_module(case.config, case.params, **place)
         masks = to_mask_keywords(case.x.shape[1], case.config.is_causal, **case.masks, **place)
         return module, functools.partial(module, **masks), to_tensor(case.x, **place)

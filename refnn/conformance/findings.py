@@ -96,10 +96,12 @@ def _in_words(case: Case) -> str:
 
 def _wrong_values(failed: list[Trial], evidence: Evidence) -> tuple[str, list[str], list[str]]:
     examined = _varied(failed)
+    observed = [seen for trial in examined for seen in evidence.observations(trial)]
+    if not observed:
+        return "results are wrong", [], ["The backend broke down before they could be diagnosed."]
     failures = [
         seen
-        for trial in examined
-        for seen in evidence.observations(trial)
+        for seen in observed
         if not Expectation(seen.case, seen.gradients).judge(seen.results).passed
     ]
     if not failures:

@@ -56,7 +56,8 @@ class Limits:
     def __init__(self, declared: Mapping[str, Any] | None = None) -> None:
         if not isinstance(declared, Mapping | None):
             raise ValueError(f"limits is a {type(declared).__name__}; expected a dict")
-        self.declared = {name: _checked(name, values) for name, values in (declared or {}).items()}
+        checked = {name: _checked(name, values) for name, values in (declared or {}).items()}
+        self.declared = dict(sorted(checked.items()))  # so that their order changes no case
         allowed = _DEFAULTS | self.declared
         causal = ["causal"] * (True in allowed["is_causal"] and "none" in allowed["src_mask"])
         explicit = list(allowed["src_mask"]) * (False in allowed["is_causal"])

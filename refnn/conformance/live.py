@@ -14,7 +14,7 @@ from refnn.conformance.locate import faulty_step, shared_conditions
 from refnn.conformance.properties import PROPERTIES, Pool
 from refnn.conformance.properties.dropout import SITES
 from refnn.conformance.recipe import Recipe
-from refnn.conformance.shrink import shrink
+from refnn.conformance.shrink import CLEAR_MARGIN, shrink
 from refnn.conformance.subject import Observation, OutsideLimits, Subject, Violation
 from refnn.conformance.trial import Trial, run_trial
 
@@ -60,7 +60,10 @@ class LiveEvidence:
 
     def smallest(self, failed: Sequence[Trial]) -> tuple[Trial, Case]:
         same = [trial for trial in failed if trial.prop is failed[0].prop]
-        trial = min(same, key=lambda t: (math.isinf(t.verdict.margin), _recipes([t])[0].size))
+        clear = [trial for trial in same if CLEAR_MARGIN <= trial.verdict.margin < math.inf]
+        trial = min(
+            clear or same, key=lambda t: (math.isinf(t.verdict.margin), _recipes([t])[0].size)
+        )
         if trial.kind != "dropout" and trial.prop.level == "core":  # fewer samples would show less
             trial = shrink(self.subject, trial)
         again = run_trial(self.subject, trial.prop, trial.source)

@@ -60,8 +60,8 @@ def summary(report: Report) -> str:
     findings = sum(report.counts(finding.level) for finding in report.findings)
     edges = len(report.findings) - findings
     line = {
-        "passed": f"PASSED: {_some(number['passed'], 'property', 'properties')}; the largest "
-        f"error is {report.margin:.2f} of its tolerance.",
+        "passed": f"PASSED: {_some(number['passed'], 'property', 'properties')}; no error is "
+        f"above {report.margin:.2f} of its tolerance.",
         "failed": f"FAILED: {_some(findings, 'finding', 'findings')}, in {number['failed']} of "
         f"{_some(sum(number.values()), 'property', 'properties')}.",
         "inconclusive": f"INCONCLUSIVE: no failure, but {number['inconclusive']} of "

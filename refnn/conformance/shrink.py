@@ -9,6 +9,7 @@ from refnn.conformance.subject import Subject
 from refnn.conformance.trial import Trial, run_trial
 
 MOST_TRIALS = 90
+CLEAR_MARGIN = 10  # a case that barely fails may pass on another machine
 
 
 def _way(trial: Trial) -> tuple[str | None, bool]:
@@ -19,6 +20,7 @@ def _way(trial: Trial) -> tuple[str | None, bool]:
 def shrink(subject: Subject, trial: Trial) -> Trial:
     assert isinstance(trial.source, Recipe)
     best, recipe, tried = trial, trial.source, {str(trial.source)}
+    least_margin = min(CLEAR_MARGIN, math.sqrt(trial.verdict.margin))
 
     def attempt(**changes: Any) -> bool:
         """Adopt the changes if the failure stays, with either of two seeds."""
@@ -31,7 +33,7 @@ def shrink(subject: Subject, trial: Trial) -> Trial:
                 continue
             tried.add(str(changed))
             again = run_trial(subject, trial.prop, changed)
-            if again and _way(again) == _way(trial):
+            if again and _way(again) == _way(trial) and again.verdict.margin >= least_margin:
                 best, recipe = again, changed
                 return True
         return False

@@ -144,3 +144,12 @@ def test_a_recipe_survives_its_text():
         case = build(recipe)
         assert again.config == case.config
         assert all(np.array_equal(a, again.arrays[name]) for name, a in case.arrays.items())
+
+
+def test_the_order_of_limits_changes_no_case():
+    declared = {"length": [3, 5], "nhead": [2, 3], "dim_feedforward": [4, 6]}
+    forwards, backwards = Limits(declared), Limits(dict(reversed(declared.items())))
+    uncached = plan.__wrapped__
+    assert uncached("encoder", "float32", forwards, 0, 1) == uncached(
+        "encoder", "float32", backwards, 0, 1
+    )

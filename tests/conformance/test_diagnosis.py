@@ -121,3 +121,27 @@ def test_shrinking_finds_a_threshold():
     finding = finding_of(Backend())
     assert finding.example.case.x.shape == (1, 45, 1)
     assert "length ≥ 45" in " ".join(finding.notes)
+
+
+@pytest.mark.parametrize("name", ["gelu_tanh", "eps_fixed_1e6"])
+def test_the_smallest_case_fails_clearly(name):
+    example = finding_of(injected(name), "encoder.output").example
+    assert example.ratios["y"].max() >= 10
+
+
+def test_a_wrong_causal_mask_is_no_convention_for_queries_with_no_key():
+    only = ["encoder.output", "encoder.keyless_queries"]
+    assert finding_of(injected("causal_sees_next"), only, effort=1).level == "core"
+
+
+def test_a_backend_that_breaks_down_is_not_called_unrepeatable():
+    class Backend:
+        calls = 0
+
+        def dense_forward(self, case):
+            self.calls += 1
+            if self.calls > 12:
+                raise MemoryError
+            return injected().dense_forward(case) + np.float32(1)
+
+    assert "broke down" in " ".join(finding_of(Backend(), "dense.output").notes)

@@ -60,7 +60,9 @@ def keyless_queries(subject: Subject, case: Case) -> Verdict:
     assert case.dy is not None
     keyless = keyless.but(dy=case.dy * ~keyless.padded()[..., None])
     y = {"y": subject.forward(keyless)}
-    if not _is_right(subject, case):
+    # Padding can hide a wrong causal mask, which would then pass for a convention.
+    controls = [case, *[case.but(src_key_padding_mask=None)] * case.config.is_causal]
+    if not all(_is_right(subject, c) for c in controls if subject.limits.admits(c)):
         return NO_VERDICT
     # Padded positions count unless the backend has a convention of its own for them.
     unpadded = ~keyless.padded()
