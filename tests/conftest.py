@@ -1,5 +1,8 @@
-"""Make every Hypothesis test repeatable."""
+"""Make every Hypothesis test repeatable, and let CI refuse skips."""
 
+import os
+
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -10,3 +13,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+def _refusing_skips(report):
+    """A test skips only for a missing peer, and in CI none may be missing."""
+    if os.environ.get("REFNN_NO_SKIPS") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"REFNN_NO_SKIPS is set, but: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refusing_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refusing_skips((yield))

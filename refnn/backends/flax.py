@@ -43,7 +43,7 @@ class EncoderLayer(nn.Module):
                 dropout_rate=config.dropout,
                 broadcast_dropout=self.broadcast_dropout,
                 attention_fn=functools.partial(nn.dot_product_attention, bias=bias),
-                # In float16, softmax's gradient is wrong once its sum passes 256.
+                # In float16, softmax's gradient is wrong once its sum reaches 256.
                 force_fp32_for_softmax=x.dtype == np.float16 and not self.float16_softmax,
                 dtype=x.dtype,
                 name="self_attn",

@@ -83,10 +83,11 @@ class _OnDevice:
 
     def _prepared(self, case: Case) -> tuple[Any, Any, Any]:
         """The module, a function of the input that calls it, and the input."""
-        place: dict[str, Any] = {"dtype": case.dtype, "device": self.device}
-        module = to_module(case.config, case.params, **place)
-        masks = to_mask_keywords(case.x.shape[1], case.config.is_causal, **case.masks, **place)
-        return module, functools.partial(module, **masks), to_tensor(case.x, **place)
+        place = case.dtype, self.device
+        module = to_module(case.config, case.params, *place)
+        given = case.src_mask, case.src_key_padding_mask
+        masks = to_mask_keywords(case.x.shape[1], case.config.is_causal, *given, *place)
+        return module, functools.partial(module, **masks), to_tensor(case.x, *place)
 
 
 class Torch(_OnDevice):

@@ -109,7 +109,7 @@ def _mask(hidden: Array, kind: str, format: Format, rng: np.random.Generator) ->
     if kind.startswith("bool"):
         return hidden
     bias = 1.5 * rng.standard_normal(hidden.shape)
-    bias *= rng.random(hidden.shape) < rng.choice([0, 0.4, 0.4, 1])  # a plain mask has only zeros
+    bias[rng.random(hidden.shape) >= rng.choice([0, 0.4, 0.4, 1])] = 0  # in a plain mask, all
     blocked = rng.choice([-np.inf, -np.inf, -format.largest])
     # Some masks are a bias alone, as relative positions give.
     return (

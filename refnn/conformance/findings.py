@@ -88,7 +88,8 @@ def _in_words(case: Case) -> str:
         if (value := getattr(case.config, option.name)) != option.default
     ]
     for name, mask in case.masks.items():
-        values = np.array2string(mask, 999, precision=2, separator=", ").split()
+        digits: Any = {"float_kind": "{:.3g}".format}
+        values = np.array2string(mask, 999, separator=", ", formatter=digits).split()
         shown = " ".join(values) if mask.size <= 9 else f"{mask.dtype}{list(mask.shape)}"
         parts.append(f"{name}={shown}")
     return ", ".join(parts)

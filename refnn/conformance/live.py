@@ -16,7 +16,7 @@ from refnn.conformance.properties.dropout import SITES
 from refnn.conformance.recipe import Recipe
 from refnn.conformance.shrink import CLEAR_MARGIN, shrink
 from refnn.conformance.subject import Observation, OutsideLimits, Subject, Violation
-from refnn.conformance.trial import Trial, run_trial
+from refnn.conformance.trial import WRONG_VALUES, Trial, run_trial
 
 _UNUSED_SEEDS = 10**6  # a plan's seeds are below this
 
@@ -27,6 +27,11 @@ def _recipes(trials: Sequence[Trial]) -> list[Recipe]:
 
 def _reseeded(recipe: Recipe, round: int = 1) -> Recipe:
     return recipe.but(seed=recipe.seed + 6 * round * _UNUSED_SEEDS)  # families pick by seed % 6
+
+
+def _is_clear(trial: Trial) -> bool:
+    """Whether it has a wrong number: no NaN, and no near miss."""
+    return CLEAR_MARGIN <= trial.verdict.margin < math.inf
 
 
 @dataclass
@@ -60,7 +65,11 @@ class LiveEvidence:
 
     def smallest(self, failed: Sequence[Trial]) -> tuple[Trial, Case]:
         same = [trial for trial in failed if trial.prop is failed[0].prop]
-        clear = [trial for trial in same if CLEAR_MARGIN <= trial.verdict.margin < math.inf]
+        clear = list(filter(_is_clear, same))
+        if not clear and same[0].kind == WRONG_VALUES:  # other values may give a telling number
+            recipes = [_reseeded(r, round) for r in _recipes(same) for round in (1, 2)]
+            others = (run_trial(self.subject, same[0].prop, recipe) for recipe in recipes)
+            clear = [trial for trial in others if trial and _is_clear(trial)]
         trial = min(
             clear or same, key=lambda t: (math.isinf(t.verdict.margin), _recipes([t])[0].size)
         )

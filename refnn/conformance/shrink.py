@@ -8,7 +8,7 @@ from refnn.conformance.strategies import well_posed
 from refnn.conformance.subject import Subject
 from refnn.conformance.trial import Trial, run_trial
 
-MOST_TRIALS = 90
+MOST_TRIALS = 180
 CLEAR_MARGIN = 10  # a case that barely fails may pass on another machine
 
 
@@ -23,9 +23,9 @@ def shrink(subject: Subject, trial: Trial) -> Trial:
     least_margin = min(CLEAR_MARGIN, math.sqrt(trial.verdict.margin))
 
     def attempt(**changes: Any) -> bool:
-        """Adopt the changes if the failure stays, with either of two seeds."""
+        """Adopt the changes if the failure stays, with one of four seeds."""
         nonlocal best, recipe
-        for seed in (recipe.seed, 0):
+        for seed in (recipe.seed, 0, 1, 2):
             changed = well_posed(recipe.but(seed=seed, **changes), subject.limits)
             if any(changed[axis] != value for axis, value in changes.items()):
                 return False  # outside the limits

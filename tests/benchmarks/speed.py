@@ -181,7 +181,7 @@ def dense_row(size, dtype, option):
 
 
 def table(title, row, sizes, dtypes, options=("relu",)):
-    print(f"\n### {title}\n\n| size | dtype | " + " | ".join(INTERFACES) + " | over floor |")
+    print(f"\n## {title}\n\n| size | dtype | " + " | ".join(INTERFACES) + " | over floor |")
     print("|---" * 6 + "|")
     ratios = []
     for option in options:
@@ -190,7 +190,8 @@ def table(title, row, sizes, dtypes, options=("relu",)):
                 mine, peers, floor = row(size, dtype, option)
                 ratios.append([peer / own for own, peer in zip(mine, peers, strict=True)])
                 cells = [
-                    f"{r:.2f} ({1e3 * t:.3g} ms)" for r, t in zip(ratios[-1], mine, strict=True)
+                    f"{r:.2f} ({float(f'{1e3 * t:.3g}'):g} ms)"
+                    for r, t in zip(ratios[-1], mine, strict=True)
                 ]
                 label = f"{size}" + (f", {option}" if len(options) > 1 else "")
                 over = f"{mine[1] / floor:.2f}" if floor else ""
@@ -200,7 +201,7 @@ def table(title, row, sizes, dtypes, options=("relu",)):
 
 
 def memory():
-    print("\n### Memory\n\n| work | peak MB |\n|---|---|")
+    print("\n## Memory\n\n| work | peak MB |\n|---|---|")
 
     def peak(label, function):
         tracemalloc.start()
