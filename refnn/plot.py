@@ -116,6 +116,6 @@ def _weights_and_blocked(intermediates: Mapping[str, Array], index: int) -> tupl
         raise ValueError(f"the weights have shape {weights.shape}; expected at least one token")
     if not isinstance(index, int | np.integer) or not -len(weights) <= index < len(weights):
         raise ValueError(f"index is {index!r}; expected an integer from 0 to {len(weights) - 1}")
-    # float32's minimum also serves as a mask in float64. A row of it alone still has weights.
-    blocked = (scores[index] <= np.finfo(np.float32).min / 2) & ~(weights[index] > 0)
+    # float16's minimum serves as a mask in any dtype. A row of it alone still has weights.
+    blocked = (scores[index] <= np.finfo(np.float16).min / 2) & ~(weights[index] > 0)
     return weights[index], blocked

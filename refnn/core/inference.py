@@ -4,7 +4,8 @@ A private copy of the tree is called on the input. In it, each module draws its 
 first reached, and refnn's layers return zeros of the right shape instead of computing.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -76,28 +77,37 @@ def initialized(model: tree.Root, x: Any, rng: Seed, kwargs: dict[str, Any]) -> 
 
 
 def output_shape(model: tree.Node, shape: Sequence[int | None]) -> Shape:
-    _, outputs = _probed(model, checked_shape(shape), {}, None, False)
-    first, last = np.shape(outputs[0]), np.shape(outputs[-1])
-    return tuple(a if a == b else None for a, b in zip(first, last, strict=True))
+    shape = checked_shape(shape)
+    _, outputs = _probed(model, shape, {}, None, False)
+    if unknown := shape.count(None):
+        # A slice or a stride can give one size for both 2 and 3. A model may have a longest input.
+        larger = tuple(max(64 // unknown, 4) if size is None else size for size in shape)
+        with contextlib.suppress(ValueError, IndexError):
+            outputs += _probed(model, larger, {}, None, False)[1]
+    axes = zip(*map(np.shape, outputs), strict=True)
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes)
 
 
 def _probed(model: Any, x: Any, kwargs: Any, rng: Any, again: bool) -> tuple[Any, list[Array]]:
     copy = tree.rebuilt(model, lambda _, part: vars(part).update(_probe=_Probe(rng, again)))
     for _, part in tree.walk(copy):
         # Fixed shapes need no input, and a parent may use such a module without calling it.
-        if part._declared and not any(callable(shape) for shape, _ in part._declared.values()):
+        if part._has_fixed_shapes():
             require_parameters(part)
     if is_shape(x):
         shapes = dict.fromkeys(
             tuple(n if s is None else s for s in checked_shape(x)) for n in (2, 3)
         )
-        inputs = [np.zeros(shape, np.float32) for shape in shapes]
+        inputs: list[Any] = [np.zeros(shape, np.float32) for shape in shapes]
     else:
-        inputs = [real_array(x, "x")]
+        inputs = [x if isinstance(x, tuple | Mapping) else real_array(x, "x")]  # or a whole batch
     try:
         with np.errstate(all="ignore"):
             return copy, [copy(each, **kwargs) for each in inputs]
-    except ValueError as error:
-        if len(inputs) > 1:
-            error.add_note(f"Each None in the shape {x} was tried as 2, then as 3.")
+    except (ValueError, IndexError) as error:
+        if is_shape(x):
+            error.add_note(
+                f"The shape {x} was tried as float32 zeros, with each None as 2, then as 3. "
+                "If the model needs more, pass init an example."
+            )
         raise

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import autograd
+import numpy as np
 from numpy.typing import ArrayLike
 
 from refnn.core import display, inference, tree
@@ -80,10 +81,13 @@ class Module(tree.Node):
             construct(self, *args, **kwargs)
             vars(self).update({name: tree.frozen(value) for name, value in vars(self).items()})
             vars(self).update({n: own_parameter(vars(self)[n], n) for n in Module._own(self)})
+            if own := Module._own(self):
+                fixed = {n: s for n, (s, _) in self._declared.items() if not callable(s)}
+                require_match(own, {name: fixed.get(name) for name in own}, cls.__name__)
 
         @functools.wraps(call)
         def call_when_ready(self: Module, *args: Any, **kwargs: Any) -> Any:
-            inference.require_parameters(self, *args[:1])
+            inference.require_parameters(self, *[*args, *kwargs.values()][:1])
             return call(self, *args, **kwargs)
 
         cls.__init__ = construct_and_freeze
@@ -141,7 +145,8 @@ class Module(tree.Node):
         pullback, y = autograd.make_vjp(lambda model, x: model(x, *args, **kwargs), argnums)(
             self, x
         )
-        return y, _Saved(self, pullback, x, y)
+        # The trace may hold y, which a caller may change in place.
+        return y.copy() if isinstance(y, np.ndarray) else y, _Saved(self, pullback, x, y)
 
     def backward(self, saved: Any, dy: ArrayLike) -> tuple[Any, Arrays]:
         """The gradients of the input (None for indices) and of the parameters."""
@@ -183,6 +188,9 @@ class Module(tree.Node):
 
     def _is_ready(self) -> bool:
         return all(vars(self)[n] is not None for n, (_, init) in self._declared.items() if init)
+
+    def _has_fixed_shapes(self) -> bool:
+        return bool(self._declared) and not any(callable(s) for s, _ in self._declared.values())
 
     def _specs(self, input_shape: Any) -> Specs:
         return {

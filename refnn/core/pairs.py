@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from autograd.extend import Box
 
 from refnn.core.arrays import Array, Arrays, real_array
 from refnn.core.bridge import call_pair
@@ -20,6 +21,12 @@ def differentiable(
     """
 
     def function(*arrays: Array, **constants: Any) -> Array:
+        if traced := [name for name, value in constants.items() if isinstance(value, Box)]:
+            raise TypeError(
+                f"autograd is differentiating the keyword {traced[0]}; expected a constant. "
+                "Pass it by position, and return its gradient from backward."
+            )
+
         def run(values: Arrays) -> tuple[Array, Any]:
             result = forward(*values.values(), **constants)
             if not isinstance(result, tuple) or len(result) != 2:
@@ -36,7 +43,7 @@ def differentiable(
 
 def _checked(grads: Any, arrays: Sequence[Array], wanted: Sequence[str]) -> Arrays:
     """Autograd would broadcast a misshapen gradient without a word."""
-    grads = grads if isinstance(grads, tuple) else (grads,)
+    grads = grads if isinstance(grads, tuple | list) else (grads,)
     if len(grads) != len(arrays):
         raise ValueError(
             f"backward returned {len(grads)} gradients; expected {len(arrays)}, one for each "

@@ -84,6 +84,6 @@ def activation_step(activation: str | Callable[[Array], Array]) -> Step:
                 "activation uses a value that autograd is differentiating; expected a function "
                 "of its input alone. Build a layer with a learned activation from refnn's parts."
             )
-        return cast(y, x.dtype), pullback
+        return cast(y, x.dtype) * 1, pullback  # a copy, as the pullback may hold y
 
     return Step(forward, lambda pullback, dy: cast(pullback(dy), dy.dtype))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -67,6 +68,15 @@ class Layer(Module):
     _has_children: ClassVar[bool] = False
     _steps: Steps | None = dataclasses.field(default=None, repr=False)  # the replaced ones
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # The hand-written passes would know of neither.
+        if cls._declared or ("__call__" in vars(cls) and "forward" not in vars(cls)):
+            raise TypeError(
+                f"{cls.__name__} adds a Parameter or a __call__ to a built-in layer; "
+                "subclass refnn.Module, and hold the layer in a field"
+            )
+
     def __post_init__(self) -> None:
         options.check(self, dtype=options.optional_float_dtype, param_dtype=options.float_dtype)
         if self._weights:  # from dataclasses.replace, whose new options must fit them
@@ -89,6 +99,7 @@ class Layer(Module):
 
     def init(self, x: Any, rng: Seed = None, **kwargs: Any) -> Self:
         """A new layer with fresh parameters for inputs like `x`: an array, or a shape with None."""
+        inspect.signature(self.__call__).bind(x, **kwargs)  # refuses a misspelt keyword
         shape = checked_shape(x) if is_shape(x) else real_array(x, "x").shape
         return self._holding(inference.drawn(self, shape, generator(rng)))
 
@@ -114,7 +125,8 @@ class Layer(Module):
         try:
             return vars(self)["_weights"][name]
         except KeyError:
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+            hint = "" if vars(self).get("_weights") else ", and no parameters before its init"
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}") from None
 
     def _output_shape(self, shape: Shape) -> Shape:
         return shape

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from numbers import Integral
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -64,6 +65,11 @@ class LayerNorm(Layer):
     use_bias: bool = True
 
     def __post_init__(self) -> None:
+        if isinstance(self.eps, Integral) and self.eps > 0:  # PyTorch's LayerNorm(width)
+            raise ValueError(
+                f"eps is {self.eps}; expected a float such as 1e-5. The width is inferred, "
+                "so write LayerNorm()"
+            )
         options.check(self, eps=options.non_negative, use_scale=options.flag, use_bias=options.flag)
         super().__post_init__()
 

@@ -26,6 +26,11 @@ class Sequential(Module):
         for position, layer in enumerate(self.layers):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layer {position} is {layer!r}; expected a module or a function")
+            if isinstance(getattr(layer, "func", getattr(layer, "__self__", None)), Module):
+                raise TypeError(
+                    f"layer {position} wraps a module, which hides its parameters; expected the "
+                    "module itself, with its keywords given to this Sequential's call"
+                )
 
     def __call__(
         self,
@@ -42,9 +47,11 @@ class Sequential(Module):
             raise TypeError(f"{unused[0]} was given, but no layer of this Sequential takes it")
         # One generator for all, or a seed would give every layer the same dropout masks.
         given |= {"training": training, "rng": None if rng is None else generator(rng)}
+        unset = {"training": training is False, "rng": rng is None}
         y: Any = x
         for layer in self.layers:
-            y = layer(y, **{name: value for name, value in given.items() if _takes(layer, name)})
+            names = [name for name in given if _takes(layer, name, named=unset.get(name, False))]
+            y = layer(y, **{name: given[name] for name in names})
         return y
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -76,14 +83,19 @@ class _Function(Module):
         return self.function(x)
 
 
-def _takes(layer: Callable[..., Array], keyword: str) -> bool:
+def _takes(layer: Callable[..., Array], keyword: str, named: bool = False) -> bool:
+    """With `named`, a module's **kwargs do not count."""
     if isinstance(layer, Sequential):
-        return any(_takes(inner, keyword) for inner in layer.layers)
-    if isinstance(layer, Module):
-        kinds = _parameter_kinds(type(layer).__call__)
-        return keyword in kinds or inspect.Parameter.VAR_KEYWORD in kinds.values()
+        return any(_takes(inner, keyword, named) for inner in layer.layers)
+    if isinstance(layer, functools.partial):
+        return keyword not in layer.keywords and _takes(layer.func, keyword, named)
+    function = (
+        getattr(layer, "__func__", layer) if inspect.isroutine(layer) else type(layer).__call__
+    )
+    kinds = _parameter_kinds(function) if inspect.isfunction(function) else {}
     # A function must name the keyword, as autograd's wrappers all take **kwargs.
-    return inspect.isfunction(layer) and keyword in _parameter_kinds(layer)
+    takes_any = isinstance(layer, Module) and inspect.Parameter.VAR_KEYWORD in kinds.values()
+    return keyword in kinds or (takes_any and not named)
 
 
 @functools.lru_cache(maxsize=256)

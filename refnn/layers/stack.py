@@ -31,3 +31,9 @@ class TransformerEncoder(Sequential):
     def __call__(self, x: ArrayLike, *args: Any, **kwargs: Any) -> Array:
         y = super().__call__(x, *args, **kwargs)
         return y if self.norm is None else self.norm(y)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """A slice that has the last layer has the norm too."""
+        if isinstance(index, slice) and len(self) - 1 in range(len(self))[index]:
+            return TransformerEncoder(self.layers[index], self.norm)
+        return super().__getitem__(index)

@@ -47,5 +47,8 @@ class Embedding(Module):
             return np.zeros((*np.shape(x), self.features), self.weight.dtype)
         return _embed(self.weight, indices=checked_indices(x, "x", self.num_embeddings))
 
+    def _has_fixed_shapes(self) -> bool:
+        return True
+
     def _expected(self, given: Arrays) -> Mapping[str, Shape | None]:
         return {"weight": (self.num_embeddings, self.features)}

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from refnn.core.arrays import Array, Arrays, real_array
+from refnn.core.arrays import Array, Arrays, read_only, real_array
 from refnn.core.module import Module
 from refnn.core.names import require_match
 from refnn.kernels.traceable import cast
@@ -91,6 +91,8 @@ def _stepped(
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a refnn.Module")
     parameters = model.parameters()
+    if not parameters:
+        raise ValueError("model has no parameters; expected the module that init returns")
     gradients = _checked_gradients(grads, parameters)
     _check_state(state, parameters, buffers)
     step = int(state.get("step", 0)) + 1
@@ -101,9 +103,9 @@ def _stepped(
         old = [state[key] if key in state else np.zeros(w.shape, working) for key in keys]
         with np.errstate(all="ignore"):  # as in PyTorch, NaN and ∞ just propagate
             new_w, *new = update(step, *(cast(x, working) for x in (w, gradients[name], *old)))
-            new_parameters[name] = cast(new_w, w.dtype)
+            new_parameters[name] = read_only(cast(new_w, w.dtype))
         new_state.update(zip(keys, new, strict=True))
-    return model.with_parameters(new_parameters), new_state
+    return model._holding(new_parameters), new_state
 
 
 def _checked_gradients(grads: Gradients, parameters: Arrays) -> Arrays:

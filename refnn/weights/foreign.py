@@ -13,7 +13,7 @@ from refnn.layers.encoder import TransformerEncoderLayer
 
 
 def to_flax(module: Module) -> dict[str, Any]:
-    """The parameters as the nested dict that a Flax or e3x module's `apply` takes."""
+    """The parameters as a nested dict. An irrep Dense's is the one that e3x's `apply` takes."""
     params: dict[str, Any] = {}
     for name, array in complete_parameters(module).items():
         *path, leaf = name.split(".")
@@ -29,7 +29,8 @@ def complete_parameters(module: Module) -> Arrays:
         raise TypeError(f"module is a {type(module).__name__}; expected a refnn.Module")
     for at, part in tree.walk(module):
         if not part._is_ready():
-            raise ValueError(f"{at[:-1] or 'module'} has no parameters yet; call init first")
+            hint = ", on that part itself if the model's call skips it" if at else ""
+            raise ValueError(f"{at[:-1] or 'module'} has no parameters yet; call init first{hint}")
     return module.parameters()
 
 

@@ -20,6 +20,7 @@ Model = TypeVar("Model", bound=Module)
 
 FORMAT_VERSION = 1
 _VERSION, _OPTIONS, _STATE = "refnn.module.version", "refnn.module.options", "optimizer/"
+_EMPTY_STATE = "refnn.module.empty_state"  # before the first step
 
 
 def save(path: FilePath, module: Module, state: Arrays | None = None, *, prefix: str = "") -> None:
@@ -42,7 +43,8 @@ def save(path: FilePath, module: Module, state: Arrays | None = None, *, prefix:
             f"{path} exists and refnn.save did not write it; choose another path, or remove it"
         )
     options = json.dumps(options_of(module, prefix), sort_keys=True)
-    write_tensors(path, arrays, {_VERSION: str(FORMAT_VERSION), _OPTIONS: options})
+    metadata = {_VERSION: str(FORMAT_VERSION), _OPTIONS: options}
+    write_tensors(path, arrays, metadata | ({_EMPTY_STATE: "true"} if state == {} else {}))
 
 
 def load(
@@ -78,14 +80,15 @@ def load(
     if options is not None:
         ignored = [ignore] if isinstance(ignore, str) else ignore
         own = {n.removeprefix(prefix): text for n, text in options.items() if n.startswith(prefix)}
-        require_same_options(own, template, ignored, source)
+        if own or not prefix:  # a part of a built-in layer has none on record
+            require_same_options(own, template, ignored, source)
     return module
 
 
 def load_state(path: FilePath) -> Arrays:
     """The optimiser's state that `save` put beside a module."""
     state = {} if _saved_options(path) is None else below(_STATE, read_tensors(path)[0])
-    if not state:
+    if not state and _EMPTY_STATE not in read_metadata(path):
         raise ValueError(f"{path} holds no optimiser state; expected save(path, module, state)")
     return state
 

@@ -118,7 +118,52 @@ def cached():
         total = functools.cached_property(lambda self: 0)
 
 
+def test_init_takes_a_whole_batch_and_a_table_that_is_only_read():
+    class Model(refnn.Module):
+        positions: refnn.Module
+        scale: refnn.Module
+
+        def __call__(self, batch):
+            return self.scale(x=batch["x"] + self.positions.weight[:3])
+
+    batch = {"x": X}
+    assert Model(refnn.Embedding(10, 5), Scale()).init(batch, rng=0)(batch).shape == X.shape
+
+
+@pytest.mark.parametrize("module", [refnn.Activation(anp.exp), refnn.Sequential(anp.exp)])
+def test_changing_an_output_changes_no_gradient(module):
+    y, saved = module.forward(np.zeros(2))
+    y -= 1
+    assert module.backward(saved, np.ones(2))[0].tolist() == [1, 1]
+
+
+def test_a_model_trains_beside_a_part_that_init_skipped():
+    model = dataclasses.replace(NET, heads=NET.heads | {"unused": refnn.Linear(1)})
+    stepped, _ = refnn.sgd(model, autograd.grad(lambda m: m(X).sum())(model), {})
+    assert stepped.first != model.first
+
+
+def linear_with(**members):
+    return type("Extended", (refnn.Linear,), members)
+
+
+def table(rows):
+    class Table(refnn.Module):
+        rows: np.ndarray = refnn.Parameter((3,), initializers.ones)
+
+    return Table(rows)
+
+
+scaled = refnn.differentiable(lambda x, k: (x * k, k), lambda k, dy: dy * k)
+
 ERRORS = {
+    "adds a Parameter": lambda: linear_with(__annotations__={"g": refnn.Parameter}, g=None),
+    "hold the layer in a field": lambda: linear_with(__call__=lambda self, x: x),
+    "misshapen: rows": lambda: table([1.0]),
+    "The width is inferred": lambda: refnn.LayerNorm(8),
+    "keyword argument 'seed'": lambda: refnn.Linear(2).init(X, seed=0),
+    "differentiating the keyword k": lambda: autograd.grad(lambda k: scaled(k, k=k))(3.0),
+    "model has no parameters": lambda: refnn.adamw(BLANK, BLANK, {}),
     "call init": lambda: Scale()(X),
     "both shape and init": lambda: refnn.Parameter((3,)),
     "shape is 3": lambda: refnn.Parameter(3, initializers.ones),

@@ -32,6 +32,10 @@ def test_its_python_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(code, "utf-8")
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+    for test in tmp_path.glob("test_*.py"):
+        command = [sys.executable, "-m", "pytest", test.name]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode == 0, run.stdout
 
 
 @each_page

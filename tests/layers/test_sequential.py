@@ -1,6 +1,7 @@
 """A stack of layers and functions."""
 
 import dataclasses
+import functools
 
 import autograd
 import autograd.numpy as anp
@@ -81,3 +82,41 @@ def test_errors_name_the_layer():
         MODEL[:2](CASE.x, **CASE.keywords)
     with pytest.raises(TypeError, match=r"layer 0 is .* expected a module"):
         refnn.Sequential(refnn.LayerNorm)
+
+
+def test_any_callable_gets_the_keywords_that_it_names():
+    class Shift:
+        def __call__(self, x, shift=0):
+            return x + shift
+
+        method = __call__
+
+    partial = functools.partial(lambda x, times, shift=0: x + times * shift, times=100)
+    bound = functools.partial(Shift(), shift=1000)
+    assert refnn.Sequential(Shift(), Shift().method, partial, bound, abs)(0, shift=1) == 1102
+    with pytest.raises(TypeError, match="hides its parameters"):
+        refnn.Sequential(functools.partial(MODEL, training=True))
+
+
+def test_a_wrapper_gets_only_the_keywords_that_were_given():
+    class Residual(refnn.Module):
+        branch: refnn.Module
+
+        def __call__(self, x, **keywords):
+            return x + self.branch(x, **keywords)
+
+    assert refnn.Sequential(Residual(refnn.Linear(8))).init(CASE.x, 0)(CASE.x).shape == CASE.x.shape
+    dropped = refnn.Sequential(Residual(refnn.Dropout(1.0)))
+    assert (dropped(1.0), dropped(1.0, training=True, rng=0)) == (2, 1)
+
+
+@pytest.mark.parametrize("cut", [0, 1, 2])
+def test_slices_of_an_encoder_keep_its_norm_once(cut):
+    layer = refnn.TransformerEncoderLayer(2, 4, norm_first=True)
+    stack = refnn.TransformerEncoder([layer] * 2, refnn.LayerNorm()).init(CASE.x, 0)
+    assert_same(stack[cut:](stack[:cut](CASE.x)), stack(CASE.x))
+
+
+@pytest.mark.parametrize("index", [np.s_[:, ::4], np.s_[:, 3:]])
+def test_a_slice_of_an_unknown_size_is_unknown(index):
+    assert refnn.Sequential(lambda h: h[index]).output_shape((None, None, 8)) == (None, None, 8)

@@ -160,3 +160,15 @@ def test_a_version_1_file_still_loads():
     for name, x in model.parameters().items():
         np.testing.assert_array_equal(x.ravel(), np.arange(x.size, dtype="f4"), strict=True)
         np.testing.assert_array_equal(state[f"momentum_buffer.{name}"], x)
+
+
+def test_a_run_resumes_from_before_its_first_step(tmp_path):
+    refnn.save(tmp_path / "run", refnn.Linear(2).init((3,), rng=0), {})
+    assert refnn.load_state(tmp_path / "run") == {}
+
+
+def test_one_part_of_a_saved_layer_loads(tmp_path):
+    layer = refnn.TransformerEncoderLayer(2, 3).init((1, 1, 4), rng=0)
+    refnn.save(tmp_path / "layer", layer)
+    part = refnn.load(tmp_path / "layer", refnn.Linear(3), prefix="linear1.")
+    assert np.array_equal(part.weight, layer.linear1.weight)

@@ -66,6 +66,10 @@ def holds(layers: str, statement: str, select: Selection, **traits: str) -> Call
     return register
 
 
+def is_padded(recipe: Recipe) -> bool:
+    return recipe["padding"] != "none" and recipe["length"] > 1
+
+
 def some(count: int, where: Callable[[Recipe], Any] = lambda _: True, **changes: Any) -> Selection:
     """`count` planned recipes, most of them small, whose sizes a backend has compiled already."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from refnn.conformance.case import Case, additive
 from refnn.conformance.deviations import CATALOGUE
 from refnn.conformance.judge import Expectation, Verdict, worst
-from refnn.conformance.properties.base import Pool, Selection, holds, some
+from refnn.conformance.properties.base import Pool, Selection, holds, is_padded, some
 from refnn.conformance.recipe import Recipe
 from refnn.conformance.subject import OutsideLimits, Subject, Violation
 from refnn.core.arrays import Array
@@ -27,10 +27,6 @@ def _is_right(subject: Subject, case: Case, gradients: bool = False) -> bool:
 
 def _everywhere(case: Case) -> Array:
     return np.ones(case.x.shape[:2], bool)
-
-
-def _padded(recipe: Recipe) -> bool:
-    return recipe["padding"] != "none" and recipe["length"] > 1
 
 
 def _may_lose_all_keys(recipe: Recipe) -> bool:
@@ -92,7 +88,7 @@ def _filled(case: Case, value: float) -> Case:
 
 
 @holds(
-    "encoder", "NaN or ∞ at padded positions affects nothing else", some(8, _padded), level="edge"
+    "encoder", "NaN or ∞ at padded positions affects nothing else", some(8, is_padded), level="edge"
 )
 def non_finite_padding(subject: Subject, case: Case) -> Verdict:
     if not _is_right(subject, case):
@@ -110,7 +106,7 @@ def non_finite_padding(subject: Subject, case: Case) -> Verdict:
 @holds(
     "encoder",
     "huge values at padded positions affect no other output",
-    some(8, _padded),
+    some(8, is_padded),
     level="edge",
 )
 def huge_padding(subject: Subject, case: Case) -> Verdict:
@@ -123,7 +119,7 @@ def huge_padding(subject: Subject, case: Case) -> Verdict:
 
 
 @holds(
-    "encoder", "a padded position gets its output like any query", some(8, _padded), level="edge"
+    "encoder", "a padded position gets its output like any query", some(8, is_padded), level="edge"
 )
 def padded_outputs(subject: Subject, case: Case) -> Verdict:
     y, expectation = subject.forward(case), Expectation(case)

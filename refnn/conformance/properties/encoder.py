@@ -4,7 +4,7 @@ import numpy as np
 
 from refnn.conformance.case import Case, additive, causal_mask
 from refnn.conformance.judge import Expectation, Verdict
-from refnn.conformance.properties.base import holds, some
+from refnn.conformance.properties.base import holds, is_padded, some
 from refnn.conformance.recipe import Recipe
 from refnn.conformance.subject import Subject
 from refnn.core.arrays import Array
@@ -29,10 +29,6 @@ def _tokens(case: Case, order: Array) -> Case:
     return case.but(x=case.x[:, order], dy=None, **masks)
 
 
-def _padded(recipe: Recipe) -> bool:
-    return recipe["padding"] != "none" and recipe["length"] > 1
-
-
 def _causal(recipe: Recipe) -> bool:
     return recipe["mask"] == "causal" and recipe["length"] > 1
 
@@ -49,7 +45,7 @@ def permutation(subject: Subject, case: Case) -> Verdict:
 
 
 @holds(
-    "encoder", "a blocked key has no effect", some(24, lambda r: _padded(r) or "2d" in r["mask"])
+    "encoder", "a blocked key has no effect", some(24, lambda r: is_padded(r) or "2d" in r["mask"])
 )
 def blocked_key(subject: Subject, case: Case) -> Verdict:
     length = case.x.shape[1]
@@ -89,7 +85,7 @@ def mask_2d_equals_3d(subject: Subject, case: Case) -> Verdict:
     return same_output(subject, case, case.but(src_mask=repeated))
 
 
-@holds("encoder", "padding equals leaving the tokens out", some(16, _padded))
+@holds("encoder", "padding equals leaving the tokens out", some(16, is_padded))
 def padding_equals_truncation(subject: Subject, case: Case) -> Verdict:
     assert case.src_key_padding_mask is not None
     # Every sequence becomes the first, so that the batch keeps its size.
@@ -109,7 +105,7 @@ def padding_equals_truncation(subject: Subject, case: Case) -> Verdict:
 
 
 @holds(
-    "encoder", "padding may sit anywhere", some(12, lambda r: _padded(r) and r["mask"] == "none")
+    "encoder", "padding may sit anywhere", some(12, lambda r: is_padded(r) and r["mask"] == "none")
 )
 def padding_anywhere(subject: Subject, case: Case) -> Verdict:
     padded = case.padded()
