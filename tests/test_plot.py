@@ -55,8 +55,8 @@ def test_bad_arguments_leave_no_figure():
     assert not pyplot.get_fignums()
 
 
-def test_without_matplotlib_the_message_names_the_extra(monkeypatch):
+def test_without_matplotlib_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, "refnn.plot", raising=False)
-    with pytest.raises(ModuleNotFoundError, match=r"refnn\[plot\]"):
+    with pytest.raises(ModuleNotFoundError, match="pip install matplotlib"):
         importlib.import_module("refnn.plot")

@@ -71,21 +71,21 @@ def _search(
         return list(itertools.islice(close, MOST_CANDIDATES))
 
     fitting, counterexamples = _survivors(screened((d,) for d in pool), by_size)
-    matches, more = _confirmed(fitting, fresh(gradients), base)
+    matches, unrefuted, more = _confirmed(fitting, fresh(gradients), base)
     if not matches and not base:
+        # One that agrees everywhere and explains nothing would do the same with any partner.
+        pool = [d for d in pool if (d,) not in unrefuted]
         # What refuted the singles shows the second fault, if there is one.
         extra = sorted([*more, *counterexamples], key=lambda seen: seen.case.x.size)
         witnesses = [
             w for w in (_Witness(seen, base) for seen in extra[:2]) if w.margin > 1
         ] + witnesses
         pairs, _ = _survivors(screened(itertools.combinations(pool, 2)), [*more, *by_size])
-        matches, _ = _confirmed(pairs, fresh(gradients), base)
-    partial = (
-        [c for c in fitting if sum(_explains(c, seen, base) for seen in by_size[:8]) >= 4]
-        if not matches
-        else []
-    )
-    return matches, partial
+        matches, *_ = _confirmed(pairs, fresh(gradients), base)
+    if matches or not fitting:
+        return matches, []
+    known = [(seen, Expectation(seen.case, gradients, base)) for seen in by_size[:8]]
+    return [], [c for c in fitting if sum(_explains(c, *failure) for failure in known) >= 4]
 
 
 class _Witness:
@@ -156,24 +156,28 @@ def _survivors(
 
 def _confirmed(
     candidates: list[Candidate], fresh: Iterable[Observation], base: Candidate
-) -> tuple[list[Candidate], list[Observation]]:
-    """Like `_survivors`, but agreeing where nothing is wrong or nothing is judged is not enough."""
+) -> tuple[list[Candidate], list[Candidate], list[Observation]]:
+    """The survivors that explain failures, followed by what `_survivors` gives.
+
+    Agreeing where nothing is wrong, or nothing is judged, is not enough.
+    """
     explained = dict.fromkeys(candidates, 0)
     counterexamples = []
     for seen in fresh if candidates else ():
         candidates, refuting = _survivors(candidates, [seen])
         counterexamples += refuting
-        for candidate in candidates:
-            if explained[candidate] < FRESH_FAILURES_TO_EXPLAIN:
-                explained[candidate] += _explains(candidate, seen, base)
         if not candidates:
             break
-    return [c for c in candidates if explained[c] >= FRESH_FAILURES_TO_EXPLAIN], counterexamples
+        without = Expectation(seen.case, seen.gradients, base)
+        for candidate in candidates:
+            if explained[candidate] < FRESH_FAILURES_TO_EXPLAIN:
+                explained[candidate] += _explains(candidate, seen, without)
+    confirmed = [c for c in candidates if explained[c] >= FRESH_FAILURES_TO_EXPLAIN]
+    return confirmed, candidates, counterexamples
 
 
-def _explains(candidate: Candidate, seen: Observation, base: Candidate) -> bool:
+def _explains(candidate: Candidate, seen: Observation, without: Expectation) -> bool:
     """Whether an observation that the candidate agrees with is a failure that it predicts."""
-    without = Expectation(seen.case, seen.gradients, base)
     if without.judge(seen.results).passed:
         return False
     if any(deviation.fragile for deviation in candidate):

@@ -105,7 +105,8 @@ register_array(Noisy)
 def noisy(steps: Steps, fused_backward: bool, keyless_is_nan: bool) -> Steps:
     """The same steps on `Noisy` arrays. They run within a `ROUNDING`.
 
-    `fused_backward` allows for attention that recomputes its weights from a rounded log-sum-exp.
+    Attention may divide by a rounded log-sum-exp, as kernels do that merge blocks of keys.
+    `fused_backward` allows for one that was saved, and meets scores that are computed again.
     `keyless_is_nan` leaves no verdict on a query with no key, where libraries disagree.
     """
     softmax = steps.get("softmax")
@@ -116,15 +117,18 @@ def noisy(steps: Steps, fused_backward: bool, keyless_is_nan: bool) -> Steps:
         peak = plain.max(-1, keepdims=True, initial=-np.inf)
         weights, saved = softmax.forward(scores)
         factor = np.where(peak == -np.inf, np.nan if keyless_is_nan else 1.0, 1.0)
-        if fused_backward:
-            log_sum = np.abs(np.nan_to_num(peak, neginf=0)) + np.log1p(plain.shape[-1]) / 2
-            factor *= np.exp(
-                np.clip(rounding.jitter(0.4 * rounding.unit * log_sum, peak.shape), -9, 9)
-            )
+        log_sum = np.abs(np.nan_to_num(peak, neginf=0)) + np.log1p(plain.shape[-1]) / 2
+        error = 0.4 * rounding.unit * log_sum
+        if (
+            not fused_backward
+        ):  # rounding peak + log Σ loses log Σ at most: nothing, if one key wins
+            largest = np.asarray(weights).max(-1, keepdims=True, initial=0)
+            error = np.fmin(error, np.abs(np.log(largest)))
+        factor *= np.exp(np.clip(rounding.jitter(error, peak.shape), -9, 9))
         np.asarray(weights)[...] *= factor  # in place, so that the backward pass sees it too
         return weights, saved
 
-    if softmax is not None and (fused_backward or keyless_is_nan):
+    if softmax is not None:
         steps = {**steps, "softmax": Step(softmax_forward, softmax.backward)}
     # "attention" only calls other steps.
     return {

@@ -132,6 +132,7 @@ def _encoder_groups(planner: Planner) -> list[Group]:
         for fixed in every("mask", "padding")
     ]
     long += [deal(["attention"], length=n, batch=1, nhead=2, padding="none") for n in (257, 515)]
+    long.append(deal(["attention"], length=300, batch=1, nhead=1, head_dim=4, mask="causal"))
     lengths = [deal(["attention"], length=n, nhead=2) for n in (1, 2, 8, *EDGES, *EDGES[2::3])]
     lengths += [deal(["steady_gates", "sharp_logits"], length=n, nhead=2) for n in EDGES[2::3]]
     widths = [deal(["attention"], nhead=1 + n % 2, head_dim=n) for n in (*EDGES, 1, 8, 24, 80)]

@@ -32,6 +32,15 @@ def test_no_correct_port_is_rejected(layer, dtype):
             assert gradients.judge(subject.backward(case)).passed, (name, str(recipe))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_weights_from_a_rounded_log_sum_exp_pass_at_large_logits(dtype):
+    subject = Subject(CORRECT["split_keys"]())
+    axes = {"batch": 8, "length": 40, "nhead": 2, "norm_first": True}
+    for seed in range(2, 60, 6):  # the sharpest of the family
+        case = build(Recipe("encoder", dtype, "sharp_logits", seed, axes))
+        assert Expectation(case).judge({"y": subject.forward(case)}).passed, seed
+
+
 @pytest.mark.parametrize(
     ("dtype", "error"),
     [("float64", 1e-13), ("float32", 3e-5), ("float16", 0.05), ("bfloat16", 0.4)],

@@ -2,11 +2,13 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from refnn.conformance import CATALOGUE, check
 from refnn.conformance.reference import ReferenceBackend
-from tests.conformance.mutations import FAULTS, is_caught
+from tests.conformance.mutations import FAULTS, Fault, is_caught
+from tests.ports.correct import Plain
 
 # Within the rounding of a correct 1 + erf in a half type.
 TOO_FINE = {"gelu_tanh", "gelu_gradient_tanh", "tanh_gelu", "gelu_grad_from_tanh"}
@@ -22,6 +24,24 @@ CASES = [
 @pytest.mark.parametrize(("group", "name", "dtype"), CASES)
 def test_a_fault_is_caught(group, name, dtype):
     assert is_caught(FAULTS[group][name], dtype, seed=0)
+
+
+class SlidingWindow(Plain):
+    def causal_mask(self, length):
+        return super().causal_mask(length) | np.tri(length, k=-256, dtype=bool)
+
+
+class DropoutRepeatsEachTile(Plain):
+    def keep(self, site, shape):
+        keep = super().keep(site, shape)
+        return keep[..., np.arange(shape[-1]) % 32] if site == "weights" else keep
+
+
+@pytest.mark.parametrize(
+    ("make", "shows_in"), [(SlidingWindow, "output"), (DropoutRepeatsEachTile, "weights")]
+)
+def test_a_fault_of_long_sequences_is_caught(make, shows_in):
+    assert is_caught(Fault(make, "encoder", shows_in), "float32", seed=0)
 
 
 def test_the_search_for_a_failure_can_come_up_empty():

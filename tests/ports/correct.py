@@ -83,6 +83,27 @@ class Tiled(Plain):
         return dq, dk, dv
 
 
+class SplitKeys(Tiled):
+    """Each tile of keys gives its own output; they merge by log-sum-exp, as in Flash-Decoding."""
+
+    def log_sum_exp(self, a):
+        peak = finite_or_zero(a.max(-1, keepdims=True))
+        with np.errstate(divide="ignore"):
+            return peak + np.log(self.total(self.exp(a - peak)))
+
+    def attend(self, q, k, v, bias):
+        outs, sums = [], []
+        for keys in self.tiles(k.shape[-2]):
+            scores = self.tile_scores(q, k, bias, keys)
+            sums.append(self.log_sum_exp(scores))
+            weights = self.dropout("weights", self.exp(scores - finite_or_zero(sums[-1])))
+            outs.append(self.matmul(self.store(weights), v[..., keys, :]))
+        whole = finite_or_zero(self.log_sum_exp(np.concatenate(sums, -1)))
+        out = self.store(sum(o * self.exp(s - whole) for o, s in zip(outs, sums, strict=True)))
+        self.saved["tiles"] = out, whole, bias
+        return out
+
+
 class Sequential(Plain):
     """Every sum runs left to right in one accumulator, and the variance is Welford's."""
 

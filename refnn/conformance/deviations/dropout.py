@@ -48,6 +48,11 @@ def dropout_not_rescaled(setup: Setup) -> None:
     _drop_with(setup, SITES, lambda x, drop: _dropped(x, drop) * (1 - drop.rate))
 
 
+@deviation("dropout on the attention weights that does not divide by 1 − p")
+def attention_dropout_not_rescaled(setup: Setup) -> None:
+    _drop_with(setup, SITES[:1], lambda x, drop: _dropped(x, drop) * (1 - drop.rate))
+
+
 @deviation("dropout that divides by p, not by 1 − p")
 def dropout_scaled_by_rate(setup: Setup) -> None:
     _drop_with(setup, SITES, lambda x, drop: _dropped(x, drop) * ((1 - drop.rate) / drop.rate))
@@ -76,6 +81,15 @@ def dropout_shared_across_heads(setup: Setup) -> None:
 @deviation("one attention dropout mask shared by the whole batch and all heads, as in Flax")
 def dropout_shared_across_batch(setup: Setup) -> None:
     _drop_with(setup, SITES[:1], lambda x, drop: x * _dropped(np.ones_like(x[:1, :1]), drop))
+
+
+@deviation("dropout before the activation, not after it")
+def dropout_before_activation(setup: Setup) -> None:
+    activation = setup.steps["activation"]
+    setup.steps["activation"] = Step(lambda x: (x, None), lambda _, dy: dy)
+    setup.steps["activation_dropout"] = Step(
+        lambda x, drop: activation.forward(_dropped(x, drop)), activation.backward
+    )
 
 
 @deviation("no dropout on the attention weights")

@@ -7,7 +7,7 @@ from refnn.conformance.deviations import tools
 from refnn.conformance.deviations.activation import replace_gelu
 from refnn.conformance.deviations.tools import wrong_backward
 from refnn.conformance.reference import Setup
-from refnn.core.arrays import Arrays
+from refnn.core.arrays import Array, Arrays
 from refnn.kernels.activations import (
     gelu_forward,
     gelu_tanh_backward,
@@ -47,11 +47,22 @@ def gelu_gradient_tanh(setup: Setup) -> None:
     replace_gelu(setup, step)
 
 
+def _relu_slope_at_zero(setup: Setup, slope: float) -> None:
+    def backward(x: Array, dy: Array) -> Array:
+        return dy * (x > 0) + dy * (x == 0) * slope
+
+    if setup.case.config.activation == "relu":
+        setup.steps["activation"] = Step(lambda x: (relu_forward(x)[0], x), backward)
+
+
 @deviation("a ReLU slope of 1 at 0")
 def relu_slope_one_at_zero(setup: Setup) -> None:
-    if setup.case.config.activation == "relu":
-        step = Step(lambda x: (relu_forward(x)[0], x), lambda x, dy: dy * (x >= 0))
-        setup.steps["activation"] = step
+    _relu_slope_at_zero(setup, 1)
+
+
+@deviation("a ReLU slope of ½ at 0, as maximum(x, 0) has in PyTorch and JAX")
+def relu_slope_half_at_zero(setup: Setup) -> None:
+    _relu_slope_at_zero(setup, 0.5)
 
 
 @deviation("no gradient through the residual connection around attention")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -58,9 +58,20 @@ def _scale_kernels(setup: Setup, scale: Callable[[Block], float]) -> None:
     _around(setup, lambda dense, x, p: dense(x, {n: p[n] * factors.get(n, 1) for n in p}))
 
 
+def _swap_parities(setup: Setup, swapped: Iterable[Block]) -> None:
+    if setup.case.x.shape[-3] == 2:
+        others = {b.name: b.name[:-1] + "-+"[b.parity] for b in swapped}
+        tie(setup, {f"{name}.kernel": f"{other}.kernel" for name, other in others.items()})
+
+
 @deviation("the bias added to every component")
 def bias_everywhere(setup: Setup) -> None:
     _extra_bias(setup, ...)
+
+
+@deviation("the bias added to every degree of the first parity")
+def bias_on_every_degree(setup: Setup) -> None:
+    _extra_bias(setup, 0)
 
 
 @deviation("the bias added to the pseudoscalars, 0-, too")
@@ -90,9 +101,18 @@ def kernel_shared_across_parities(setup: Setup) -> None:
 
 @deviation("the kernels of the two parities swapped")
 def parities_swapped(setup: Setup) -> None:
-    if setup.case.x.shape[-3] == 2:
-        others = {b.name: b.name[:-1] + "-+"[b.parity] for b in _blocks(setup)}
-        tie(setup, {f"{name}.kernel": f"{other}.kernel" for name, other in others.items()})
+    _swap_parities(setup, _blocks(setup))
+
+
+@deviation("the parity axis read as (proper, pseudo), not (even, odd)")
+def parities_as_proper_and_pseudo(setup: Setup) -> None:
+    _swap_parities(setup, (block for block in _blocks(setup) if int(block.name[:-1]) % 2))
+
+
+@deviation("square kernels transposed: (out, in)")
+def square_kernels_transposed(setup: Setup) -> None:
+    if setup.case.x.shape[-1] == setup.case.config.features:
+        _around(setup, lambda dense, x, p: dense(x, {n: p[n].T for n in p}))
 
 
 @deviation("kernels that differ across m: each degree's first component takes the degree below's")

@@ -26,7 +26,7 @@ _VARIANTS: list[dict[str, Any]] = [
 ]
 _LARGE: dict[str, dict[str, Any]] = {
     "after_attention": {"batch": 4, "length": 160},
-    "attention_weights": {"batch": 32, "length": 72, "mask": "causal", "nhead": 1},
+    "attention_weights": {"batch": 16, "length": 136, "nhead": 1},
     "after_activation": {"nhead": 1, "head_dim": 72, "dim_feedforward": 72},
 }
 

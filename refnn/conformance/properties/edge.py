@@ -66,10 +66,15 @@ def keyless_queries(subject: Subject, case: Case) -> Verdict:
     if not (verdict := Expectation(keyless).judge(y, rows)).passed:
         if np.isnan(y["y"]).any():
             _convention(verdict, "keyless_query_nan")
-        for name in ("keyless_query_uniform", "keyless_query_unmasked"):
-            if Expectation(keyless, False, [CATALOGUE[name]]).judge(y, rows).passed:
-                _convention(verdict, name)
-        _convention(verdict, otherwise="a query with no key gets an output of no known convention")
+        fitting = [
+            name
+            for name in ("keyless_query_uniform", "keyless_query_unmasked")
+            if Expectation(keyless, False, [CATALOGUE[name]]).judge(y, rows).passed
+        ]
+        if len(fitting) > 1:  # nearly equal scores; another case will tell
+            return NO_VERDICT
+        unknown = "a query with no key gets an output of no known convention"
+        _convention(verdict, *fitting, otherwise=unknown)
     if subject.has("encoder", "backward") and _is_right(subject, case, gradients=True):
         verdict = worst([verdict, Expectation(keyless, True).judge(subject.backward(keyless))])
         if not verdict.passed:
