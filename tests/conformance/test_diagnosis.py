@@ -134,6 +134,16 @@ def test_a_wrong_causal_mask_is_no_convention_for_queries_with_no_key():
     assert finding_of(injected("causal_sees_next"), only, effort=1).level == "core"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_unknown_convention_for_queries_with_no_key_gets_no_name(dtype):
+    class Backend:
+        def encoder_forward(self, case):
+            return injected().encoder_forward(case) + 9 * case.keyless()[..., None].astype(dtype)
+
+    (finding,) = check(Backend(), dtype, only="encoder.keyless_queries").findings
+    assert finding.diagnoses == []
+
+
 def test_a_backend_that_breaks_down_is_not_called_unrepeatable():
     class Backend:
         calls = 0

@@ -7,11 +7,10 @@ import numpy as np
 from refnn.conformance.case import additive, causal_mask
 from refnn.conformance.deviations import tools
 from refnn.conformance.deviations.layer_norm import reform
-from refnn.conformance.deviations.masks import with_sentinel
 from refnn.conformance.deviations.tools import after, change
 from refnn.conformance.reference import Setup
 from refnn.core.arrays import Array, Arrays
-from refnn.kernels.traceable import constant
+from refnn.kernels.traceable import constant, replace
 
 deviation = functools.partial(tools.deviation, shows_in="edge")
 
@@ -27,7 +26,10 @@ def keyless_query_nan(setup: Setup) -> None:
 
 @deviation("equal weights on all keys for a query with no key")
 def keyless_query_uniform(setup: Setup) -> None:
-    with_sentinel(setup, lambda scores, blocked: np.where(blocked, -1e30, scores), floats=True)
+    if setup.case.keyless().any():
+        padding_leaks(setup)  # else the values of padded keys are zeros
+        # Not the huge negative scores that libraries use, which the judge's noise would swamp.
+        after(setup, "mask", lambda scores: replace(scores, _keyless(scores)[..., 0], 0))
 
 
 @deviation("unmasked attention for a query with no key")

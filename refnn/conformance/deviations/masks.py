@@ -35,16 +35,15 @@ def _causal_as(setup: Setup, pattern: Callable[[Array], Array]) -> None:
         change(setup, is_causal=False, src_mask=pattern(causal_mask(setup.case.x.shape[1])))
 
 
-def with_sentinel(setup: Setup, combine: Callable[[Array, Array], Array], floats: bool) -> None:
-    """Block with `combine(scores, blocked)` in place of −∞, for boolean masks or for all."""
+def _with_sentinel(setup: Setup, combine: Callable[[Array, Array], Array]) -> None:
+    """Let boolean masks block with `combine(scores, blocked)` in place of −∞."""
     step = setup.steps["mask"]
-    added = [name for name, mask in setup.case.masks.items() if mask.dtype != bool and not floats]
+    added = [name for name, mask in setup.case.masks.items() if mask.dtype != bool]
 
     def forward(scores: Array, masks: Arrays) -> tuple[Array, Any]:
         scores, saved = step.forward(scores, {n: m for n, m in masks.items() if n in added})
         for name in sorted(masks.keys() - added):
-            blocked = masks[name] == -np.inf
-            scores = combine(scores + np.where(blocked, 0, masks[name]), blocked)
+            scores = combine(scores, masks[name] == -np.inf)
         return scores, saved
 
     setup.steps["mask"] = Step(forward, step.backward)
@@ -83,12 +82,12 @@ def mask_added_before_scaling(setup: Setup) -> None:
 
 @deviation("−10⁴ added to blocked scores, in place of −∞")
 def sentinel_added(setup: Setup) -> None:
-    with_sentinel(setup, lambda scores, blocked: scores - np.float32(1e4) * blocked, floats=False)
+    _with_sentinel(setup, lambda scores, blocked: scores - np.float32(1e4) * blocked)
 
 
 @deviation("blocked scores set to −10⁴, in place of −∞")
 def sentinel_filled(setup: Setup) -> None:
-    with_sentinel(setup, lambda scores, blocked: np.where(blocked, -1e4, scores), floats=False)
+    _with_sentinel(setup, lambda scores, blocked: np.where(blocked, -1e4, scores))
 
 
 @deviation("src_mask ignored")

@@ -74,7 +74,7 @@ def keyless_queries(subject: Subject, case: Case) -> Verdict:
         if len(fitting) > 1:  # nearly equal scores; another case will tell
             return NO_VERDICT
         unknown = "a query with no key gets an output of no known convention"
-        _convention(verdict, *fitting, otherwise=unknown)
+        _convention(verdict, fitting[0] if fitting else "", unknown)
     if subject.has("encoder", "backward") and _is_right(subject, case, gradients=True):
         verdict = worst([verdict, Expectation(keyless, True).judge(subject.backward(keyless))])
         if not verdict.passed:
