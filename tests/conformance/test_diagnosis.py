@@ -59,7 +59,14 @@ def test_a_pair_is_named(names):
     assert set(finding_of(injected(*names), "encoder.[og]*").diagnoses) == set(names)
 
 
-@pytest.mark.parametrize("name", ["dropout_shared_across_heads", "attention_dropout_in_inference"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dropout_shared_across_heads",
+        "dropout_shared_across_batch",
+        "attention_dropout_in_inference",
+    ],
+)
 def test_a_dropout_deviation_is_named(name):
     assert finding_of(injected(name), "encoder.dropout*", effort=0.5).diagnoses == [name]
 
