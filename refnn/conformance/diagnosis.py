@@ -118,10 +118,12 @@ class _Witness:
             return True, _agrees(deviations, seen)
         reference = Reference(seen.case, deviations)
         exact = reference.results(seen.gradients)
-        if all(np.array_equal(exact[name], self.unchanged[name]) for name in exact):
-            return False, False
         # Where the deviation gives NaN or leaves a query no key, the backend may give anything.
+        # That holds with attention's weights at zero too, where no exact number changes.
         usable = seen.case.layer == "dense" or ~reference.case.keyless()
+        same = all(np.array_equal(exact[name], self.unchanged[name]) for name in exact)
+        if same and np.all(usable | ~seen.case.core_rows()):
+            return False, False
         if seen.gradients and not (np.all(usable) and _is_finite(exact)):
             return True, True
         rows = None if self.rows is None else self.rows & usable & np.isfinite(exact["y"]).all(-1)
