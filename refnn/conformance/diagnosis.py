@@ -40,7 +40,10 @@ def diagnose(failures: Sequence[Observation], fresh: Fresh) -> Diagnosis:
     outputs = [seen for seen in failures if not seen.gradients]
     gradients = [seen for seen in failures if seen.gradients]
     if not outputs:
-        return Diagnosis(*_search(gradients, fresh, ()), gradients_only=True)
+        found = Diagnosis(*_search(gradients, fresh, ()), gradients_only=True)
+        if len(found.matches) > 1:  # the right outputs speak against those that change them
+            found.matches = _survivors(found.matches, fresh(False))[0] or found.matches
+        return found
     found = Diagnosis(*_search(outputs, fresh, ()))
     if not found.matches:
         return found

@@ -54,14 +54,21 @@ class Rounding:
         """Noise with standard deviation `size`."""
         return size * self.rng.uniform(-(3**0.5), 3**0.5, shape)
 
-    def result(self, ufunc: Any, inputs: list[Any], y: Array) -> Array:
+    def summed(self, y: Array, count: int, squares: Callable[[], Array], tokens: bool) -> Array:
+        """A sum `y` of `count` terms, in any order. One over `tokens` may use the storage type."""
+        if not tokens and self.sum_unit < self.unit:  # the final rounding is far larger
+            return y
+        spread = count * (squares() / 6 + y * y / 3)
+        return y + self.jitter(0.42 * self.unit * np.sqrt(spread), y.shape)
+
+    def result(self, ufunc: Any, inputs: list[Any], options: dict[str, Any], y: Array) -> Array:
         if ufunc in _SUMS:
             a, b = inputs
-            # Sums over tokens, which multiply by a vector of ones, may stay in the storage type.
-            unit = self.unit if a.ndim == 1 and b.ndim == 2 else self.sum_unit
-            if unit == self.unit:  # else the final rounding is far larger
-                spread = a.shape[-1] * (ufunc(a * a, b * b) / 6 + y * y / 3)
-                y = y + self.jitter(0.42 * unit * np.sqrt(spread), y.shape)
+            tokens = a.ndim == 1 and b.ndim == 2  # such a sum multiplies by a vector of ones
+            y = self.summed(y, a.shape[-1], lambda: ufunc(a * a, b * b), tokens)
+        elif ufunc is np.add and len(inputs) == 1 and y.size:  # x.sum(), in a deviation
+            (x,), tokens = inputs, 0 in np.atleast_1d(options["axis"])
+            y = self.summed(y, x.size // y.size, lambda: np.add.reduce(x * x, **options), tokens)
         elif ufunc.__name__ == "ndtr":
             # Backends take Φ as (1 + erf) / 2, with an erf that is good to a few last places.
             erf = self.rounded(2 * y - 1)
@@ -92,7 +99,7 @@ class Noisy(np.ndarray):
         if y.dtype != np.float64:
             return y
         if not exact:
-            y = ROUNDING.get().result(ufunc, plain, y)
+            y = ROUNDING.get().result(ufunc, plain, kwargs, y)
         if target is None:
             return y.view(Noisy)
         target[...] = y

@@ -29,6 +29,7 @@ def finding_of(backend, only=("*.output", "*.gradients"), dtype="float32", effor
         *("eps_fixed_1e6", "one_pass_variance", "residual_after_norm", "no_max_subtraction"),
         *("mask_head_major", "padding_mask_inverted", "keys_past_64_dropped", "gradient_missing"),
         *("norm_variance_detached", "bias_on_pseudoscalars", "e3nn_normalization"),
+        "bias_gradient_from_everywhere",  # a forward deviation has the same gradients
     ],
 )
 def test_a_known_deviation_is_named(name):

@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 from refnn.conformance import CATALOGUE, check
+from refnn.conformance.build import build
+from refnn.conformance.judge import Expectation
+from refnn.conformance.limits import Limits
+from refnn.conformance.plan import plan
 from refnn.conformance.reference import ReferenceBackend
 from tests.conformance.mutations import FAULTS, Fault, is_caught
 from tests.ports.correct import Plain
@@ -24,6 +28,15 @@ CASES = [
 @pytest.mark.parametrize(("group", "name", "dtype"), CASES)
 def test_a_fault_is_caught(group, name, dtype):
     assert is_caught(FAULTS[group][name], dtype, seed=0)
+
+
+@pytest.mark.parametrize("name", [n for n, f in FAULTS["catalogue"].items() if f.layer == "dense"])
+def test_a_deviation_agrees_with_itself_in_float32(name):
+    """Or diagnosis would refute the right name. Dense has the long sums that show it."""
+    deviations = [CATALOGUE[name]]
+    for case in map(build, plan("dense", "float32", Limits(), 1, 1.0)):
+        results = ReferenceBackend(deviations).results(case, gradients=True)
+        assert Expectation(case, True, deviations).judge(results).passed
 
 
 class SlidingWindow(Plain):

@@ -38,7 +38,10 @@ def _around(setup: Setup, formula: Callable[[Callable[..., Array], Array, Arrays
         )
 
     def backward(inputs: tuple[Any, ...], dy: Array) -> Arrays:
-        dx, grads = make_vjp(apply, (0, 1))(*inputs)[0](dy)
+        x, params, layout = inputs
+        # Autograd's own arrays lack the judge's noise, so the parameters bring it to the products.
+        params = {name: value.view(type(dy)) for name, value in params.items()}
+        dx, grads = make_vjp(apply, (0, 1))(x, params, layout)[0](dy)
         return {"x": dx, **grads}
 
     setup.steps["dense"] = Step(lambda *inputs: (apply(*inputs), inputs), backward)
