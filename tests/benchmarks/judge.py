@@ -1,6 +1,6 @@
 """Measure the kit, and print the tables of docs/judge.md.
 
-OMP_NUM_THREADS=1 python -m tests.benchmarks.judge false-alarms | catches | names | time
+OMP_NUM_THREADS=1 python -m tests.benchmarks.judge PART
 """
 
 import argparse
@@ -183,7 +183,7 @@ def run_time(dtypes, seeds):
         "a port": CORRECT["plain"](),
         "numpy with gelu_tanh": Numpy("gelu_tanh"),
         "numpy with a pair": Numpy(["eps_outside_root", "unbiased_variance"]),
-        "a port with an unknown fault": next(iter(FAULTY.values()))(),
+        "a port with an unknown fault": FAULTY["accumulator_not_rescaled"](),
     }
     for dtype in dtypes:
         for name, backend in backends.items():
