@@ -33,7 +33,7 @@ def test_every_part_has_a_rule():
     assert parts - MAY_IMPORT.keys() == {"__init__", "__main__", "cli", "commands"}
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
+@pytest.mark.parametrize("part", sorted(MAY_IMPORT))
 def test_a_part_imports_only_what_lies_below_it(part):
     paths = [*PACKAGE.glob(f"{part}/**/*.py"), *PACKAGE.glob(f"{part}.py")]
     assert paths
