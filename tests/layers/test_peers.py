@@ -26,6 +26,13 @@ def test_encoder_matches_torch(case):
     assert_close(case.hessian_product(), second, 1e-10)
 
 
+@pytest.fixture(scope="module")
+def e3x():
+    """Skips before Hypothesis starts, which would print its example as a failing one."""
+    return pytest.importorskip("e3x")
+
+
+@pytest.mark.usefixtures("e3x")
 @settings(max_examples=12)
 @given(dense_cases())
 @example(dense_case((2, 2, 16, 3)))
@@ -38,8 +45,8 @@ def test_dense_matches_e3x(case):
 
 
 @pytest.mark.parametrize("parities", [1, 2])
-def test_dense_takes_the_parameters_of_e3x(parities):
-    jax, e3x = pytest.importorskip("jax"), pytest.importorskip("e3x")
+def test_dense_takes_the_parameters_of_e3x(e3x, parities):
+    jax = pytest.importorskip("jax")
     x = np.random.default_rng(0).normal(size=(parities, 9, 3)).astype(np.float32)
     y, variables = e3x.nn.Dense(4).init_with_output(jax.random.key(0), x)
     assert_close(refnn.IrrepDense(4).with_parameters(variables)(x), np.asarray(y), 1e-6)
