@@ -98,7 +98,8 @@ class _Witness:
         self.seen, self.base = seen, base
         expectation = Expectation(seen.case, seen.gradients, base)
         self.unchanged, self.bounds = expectation.exact, expectation.bounds(STAGES[1])
-        self.rows = None if seen.gradients else seen.case.core_rows()
+        self.core = seen.case.core_rows()
+        self.rows = None if seen.gradients else self.core
         self.margin = compare_once(seen.results, self.unchanged, self.bounds, self.rows).margin
         self._known: dict[Candidate, tuple[bool, bool]] = {}
 
@@ -125,7 +126,7 @@ class _Witness:
         # That holds with attention's weights at zero too, where no exact number changes.
         usable = seen.case.layer == "dense" or ~reference.case.keyless()
         same = all(np.array_equal(exact[name], self.unchanged[name]) for name in exact)
-        if same and np.all(usable | ~seen.case.core_rows()):
+        if same and np.all(usable | ~self.core):
             return False, False
         if seen.gradients and not (np.all(usable) and _is_finite(exact)):
             return True, True

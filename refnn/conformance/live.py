@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from refnn.conformance.build import build
@@ -97,10 +97,11 @@ class LiveEvidence:
         sites = [PROPERTIES[f"encoder.dropout_{site}"].select(pool) for site in SITES]
         recipes = [r for r in itertools.chain(*itertools.zip_longest(*sites)) if r]
         # A mask that the batch shares leaves few independent samples, unless the batch is small.
-        small = (pool.limits.fit(r.but(batch=min(r["batch"], 4))) for r in recipes)
-        return self._same_distribution(recipes, modes) or self._same_distribution(small, modes)
+        small = [pool.limits.fit(r.but(batch=min(r["batch"], 4))) for r in recipes]
+        matches = self._same_distribution(recipes, modes)
+        return matches if matches or small == recipes else self._same_distribution(small, modes)
 
-    def _same_distribution(self, recipes: Iterable[Recipe], modes: set[str]) -> list[Candidate]:
+    def _same_distribution(self, recipes: Sequence[Recipe], modes: set[str]) -> list[Candidate]:
         known = [(d,) for d in CATALOGUE.values() if d.shows_in == "dropout"]
         candidates: list[Candidate] = [(), *known]
         for recipe, mode in itertools.product(recipes, sorted(modes)):
