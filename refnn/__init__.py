@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from refnn import irreps
-from refnn.core.module import Module, Parameter
+from refnn.core.module import Module
+from refnn.core.pairs import differentiable
+from refnn.core.parameter import Parameter
 from refnn.layers import initializers
 from refnn.layers.encoder import TransformerEncoderLayer
 from refnn.layers.irrep_dense import IrrepDense
@@ -13,12 +15,20 @@ from refnn.layers.self_attention import SelfAttention
 from refnn.layers.sequential import Sequential
 
 if TYPE_CHECKING:
-    from refnn.core.pairs import differentiable
+    from refnn import backends, conformance, plot  # noqa: F401
     from refnn.layers.stack import TransformerEncoder
-    from refnn.training import Embedding, adamw, cross_entropy, sgd
+    from refnn.training import (
+        Embedding,
+        adamw,
+        clip_by_global_norm,
+        cross_entropy,
+        flatten,
+        masked_mean,
+        sgd,
+    )
     from refnn.weights import load, load_state, save, to_flax
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Activation",
     "Dropout",
@@ -33,12 +43,15 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "adamw",
+    "clip_by_global_norm",
     "cross_entropy",
     "differentiable",
+    "flatten",
     "initializers",
     "irreps",
     "load",
     "load_state",
+    "masked_mean",
     "save",
     "sgd",
     "to_flax",
@@ -47,9 +60,9 @@ __all__ = [
 # These load on first use, which keeps `import refnn` quick.
 _SUBPACKAGES = ("backends", "conformance", "plot")
 _HOMES = {
-    "differentiable": "core.pairs",
     "TransformerEncoder": "layers.stack",
-    **dict.fromkeys(("Embedding", "adamw", "cross_entropy", "sgd"), "training"),
+    **dict.fromkeys(("Embedding", "adamw", "clip_by_global_norm", "cross_entropy"), "training"),
+    **dict.fromkeys(("flatten", "masked_mean", "sgd"), "training"),
     **dict.fromkeys(("load", "load_state", "save", "to_flax"), "weights"),
 }
 

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # formulas, on a terminal that lacks their symbols
             stream.reconfigure(errors="backslashreplace")
     from refnn import commands
-    from refnn.conformance.render import printable
+    from refnn.core.names import printable
 
     # So that outside programs and temporary files are cleaned up, as on Ctrl-C.
     before = {number: signal.signal(number, _interrupt) for number in _ENDINGS}

@@ -23,7 +23,8 @@ from refnn.conformance.program import TIMEOUT, Program
 from refnn.conformance.report import Report
 from refnn.conformance.runner import Progress
 from refnn.conformance.vectors import read_limits
-from refnn.core.files import write_atomically
+from refnn.core.names import printable
+from refnn.weights.files import write_atomically
 
 _REPORT_START = b'{\n "format": "refnn-report"'
 
@@ -64,7 +65,7 @@ def vectors(arguments: Namespace) -> int:
             progress=progress,
         )
     megabytes = sum(path.stat().st_size for path in paths) / 1e6
-    print(render.printable(f"Wrote {len(paths)} cases, {megabytes:.1f} MB, to {arguments.folder}"))
+    print(printable(f"Wrote {len(paths)} cases, {megabytes:.1f} MB, to {arguments.folder}"))
     return 0
 
 
@@ -205,5 +206,5 @@ def _finish(report: Report, arguments: Namespace) -> int:
     elif arguments.plot:
         print("No picture: no finding has wrong values.", file=console.file)
     for path in written:
-        print(render.printable(f"Wrote {path}"), file=console.file)
+        print(printable(f"Wrote {path}"), file=console.file)
     return {"passed": 0, "failed": 1}.get(report.verdict, 2)

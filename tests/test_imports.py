@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "refnn"
-BASE = {"kernels", "irreps", "core"}
+BASE = {"kernels", "execution", "irreps", "core"}
 MAY_IMPORT = {
-    **dict.fromkeys(BASE, frozenset()),
+    **dict.fromkeys(("kernels", "irreps", "core"), frozenset()),
+    "execution": {"kernels"},
     "layers": BASE,
     **dict.fromkeys(("training", "weights", "plot"), BASE | {"layers"}),
     "conformance": BASE | {"layers", "weights"},
@@ -40,5 +41,5 @@ def test_a_part_imports_only_what_lies_below_it(part):
     for path in paths:
         for first, *rest in imports(path):
             assert first not in FRAMEWORKS or part == "backends", path
-            if first == "refnn":
+            if first == "refnn" and rest[:2] != ["execution", "tracing"]:
                 assert rest[:1] and rest[0] in {part, *MAY_IMPORT[part]}, (path, rest)

@@ -90,7 +90,7 @@ def tokenize(sentences):
 def main():
     tokens, padding = tokenize(SENTENCES)
     hidden = load_minilm()(tokens, src_key_padding_mask=padding)  # (batch, sequence, 384)
-    vectors = hidden.mean(axis=1, where=~padding[..., None])
+    vectors = refnn.masked_mean(hidden, padding)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     print("Cosine similarities:")
     for sentence, row in zip(SENTENCES, vectors @ vectors.T, strict=True):

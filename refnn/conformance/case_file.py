@@ -16,8 +16,8 @@ from refnn.conformance.recipe import MOST_VALUES
 from refnn.conformance.reference import LAYERS
 from refnn.conformance.subject import Violation
 from refnn.core.arrays import Arrays
-from refnn.core.files import FilePath, read_metadata, read_tensors, write_tensors
 from refnn.core.names import below
+from refnn.weights.files import FilePath, read_metadata, read_tensors, write_tensors
 
 FORMAT, VERSION = "refnn-case", 1
 MOST_BYTES = 2**30

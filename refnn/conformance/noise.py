@@ -14,8 +14,8 @@ import numpy as np
 from refnn.conformance.formats import Format
 from refnn.core.arrays import Array
 from refnn.core.bridge import register_array
+from refnn.execution.tracing import is_traced
 from refnn.kernels.steps import Step, Steps
-from refnn.kernels.traceable import is_traced
 
 LOST_BITS = 2
 _SUMS = (np.matmul, np.vecdot)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from refnn.conformance.judge import describe
-from refnn.conformance.render import printable
 from refnn.conformance.report import Finding
+from refnn.core.names import printable
 
 SOFTWARE = "refnn"  # in the PNG's metadata, which marks a file as safe to replace
 _DECADES_BELOW = 3  # shown below the tolerance; above it, the scale follows the error

@@ -25,7 +25,7 @@ from refnn.conformance.case_file import MOST_BYTES, result_of, write_case
 from refnn.conformance.limits import Limits
 from refnn.conformance.subject import FUNCTIONS, OutsideLimits, Violation
 from refnn.core.arrays import Array
-from refnn.core.files import read_tensors
+from refnn.weights.files import read_tensors
 
 PROTOCOL = 1
 TIMEOUT = 20.0

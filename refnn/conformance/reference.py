@@ -8,8 +8,7 @@ import numpy as np
 
 from refnn.conformance.case import Case
 from refnn.core.arrays import Array, Arrays
-from refnn.kernels.activations import activation_step
-from refnn.kernels.attention import ATTENTION
+from refnn.execution.activations import activation_step
 from refnn.kernels.encoder import ENCODER_STEPS
 from refnn.kernels.irrep_dense import DENSE_STEPS
 from refnn.kernels.steps import Step, Steps
@@ -60,8 +59,8 @@ class Reference:
         steps = dict(DENSE_STEPS if case.layer == "dense" else ENCODER_STEPS)
         if case.layer == "encoder":
             steps["activation"] = activation_step(case.config.activation)
-            if deviations:  # some depend on a key's position, which blocks would shift
-                steps["attention"] = ATTENTION
+            del steps["attention"]
+        self.deviates = bool(deviations)  # some depend on a key's position, which blocks shift
         self.setup = Setup(case, steps, training)
         for deviation in deviations:
             if deviation.layer == case.layer:
@@ -72,7 +71,10 @@ class Reference:
         self.layer = LAYERS[case.layer](**vars(self.case.config))._holding(self.case.params)
 
     def results(self, gradients: bool, rng: Any = 0, steps: Steps | None = None) -> Arrays:
-        case, layer = self.case, self.layer.with_steps({**self.setup.steps, **(steps or {})})
+        case, layer = (
+            self.case,
+            self.layer.with_steps({**self.setup.steps, **(steps or {})}, local=not self.deviates),
+        )
         keywords: dict[str, Any] = case.masks
         if self.setup.training:
             keywords |= {"training": True, "rng": rng}

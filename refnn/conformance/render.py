@@ -10,12 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from refnn.conformance.report import Finding, PropertyResult, Report
+from refnn.core.names import printable
 
 _STYLES = {"passed": "green", "failed": "bold red", "differs": "yellow", "inconclusive": "yellow"}
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -14,7 +14,7 @@ from refnn.conformance.report import Example, Finding, PropertyResult, Report
 from refnn.conformance.runner import reason_to_skip
 from refnn.conformance.subject import Subject
 from refnn.conformance.trial import run_trial
-from refnn.core.files import FilePath
+from refnn.weights.files import FilePath
 
 
 def replay(backend: Any, source: FilePath) -> Report:

@@ -19,8 +19,8 @@ from refnn.conformance.subject import Observation, Subject, Violation
 from refnn.conformance.trial import WRONG_VALUES, Trial, run_trial, without_arrays
 from refnn.conformance.vectors import read_manifest
 from refnn.core.arrays import Arrays
-from refnn.core.files import FilePath, read_tensors
 from refnn.core.names import below
+from refnn.weights.files import FilePath, read_tensors
 
 MOST_TRACED = 12  # failing cases whose intermediates are judged
 

@@ -17,7 +17,7 @@ from refnn.conformance.limits import Limits
 from refnn.conformance.plan import plan
 from refnn.conformance.runner import Progress, check_seed_and_effort
 from refnn.core.arrays import Arrays
-from refnn.core.files import FilePath, write_atomically
+from refnn.weights.files import FilePath, write_atomically
 
 MANIFEST, FORMAT = "manifest.json", "refnn-vectors"
 EFFORT = 0.3  # a stored tolerance takes every noisy run

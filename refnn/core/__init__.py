@@ -1,1 +1,1 @@
-"""Modules as immutable values, and the bridge that lets autograd differentiate them."""
+"""Modules as immutable values. Read module.py: the other files serve it."""

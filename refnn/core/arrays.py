@@ -8,6 +8,8 @@ import numpy as np
 from autograd.extend import Box
 from numpy.typing import ArrayLike, NDArray
 
+from refnn.execution.tracing import cast
+
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int | None, ...]
@@ -48,12 +50,18 @@ def copy_as(array: Array, dtype: np.dtype[Any]) -> Array:
     return array if isinstance(array, Box) else np.array(array, dtype)
 
 
-def own_parameter(value: ArrayLike, name: str) -> Array:
-    """A read-only float copy, so that the caller's later changes do not reach a module."""
+def own_parameter(value: Any, name: str, like: Array | None = None) -> Array:
+    """A read-only copy, out of the caller's reach, in the dtype of any array that it replaces."""
     array = real_array(value, f"parameter {name!r}")
     if isinstance(array, Box):
-        return array
-    return read_only(np.array(array, None if is_float(array.dtype) else np.float32, order="C"))
+        return array if like is None or array.dtype == like.dtype else cast(array, like.dtype)
+    if not is_float(array.dtype) and hasattr(value, "dtype"):  # Python's own integers are numbers
+        raise TypeError(
+            f"parameter {name!r} has dtype {array.dtype}; expected floats. Quantised weights need "
+            "their scales applied first; convert plain integers with .astype(np.float32)."
+        )
+    dtype = like.dtype if like is not None else array.dtype if is_float(array.dtype) else np.float32
+    return read_only(np.array(array, dtype, order="C"))
 
 
 def is_shape(x: object) -> TypeGuard[Sequence[int | None]]:

@@ -1,39 +1,34 @@
-"""The bridge to autograd, and the only file that uses its semi-internal names.
+"""Make a module a value that autograd can differentiate with respect to.
 
-It makes a module a value that autograd can differentiate with respect to, and it makes a
-hand-written backward pass the VJP of its forward pass.
+A traced module opens one level at a time. Its own parameters are then one traced value, and each
+of its parts is a traced module in turn.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import autograd
 import numpy as np
-from autograd.extend import (
-    Box,
-    VSpace,
-    def_linear,
-    defjvp,
-    defjvp_argnums,
-    defvjp,
-    defvjp_argnums,
-    primitive,
-    vspace,
-)
+from autograd.extend import Box, VSpace, def_linear, defvjp, primitive, vspace
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
 from autograd.tracer import getval, isbox
 
+from refnn.core import tree
 from refnn.core.arrays import Array, Arrays, read_only
 
-Forward = Callable[[Arrays], tuple[Array, Any]]
-Backward = Callable[[Any, Array, Sequence[str]], Arrays]
+# Python looks these up on the class, past `__getattr__`.
+_OPERATORS = ("call", "getitem", "len", "iter", "contains", "repr", "add", "sub", "mul", "matmul")
 
 
 def register_module(cls: type) -> None:
     """Autograd looks a value up by its exact type, so every subclass needs this."""
-    _ModuleBox.register(cls)
+
+    def forwarding(name: str) -> Callable[..., Any]:
+        return lambda box, /, *args, **kwargs: getattr(box._open(), name)(*args, **kwargs)
+
+    methods = {n: forwarding(n) for n in map("__{}__".format, _OPERATORS) if n in dir(cls)}
+    box: Any = type(cls.__name__, (_ModuleBox,), {"__slots__": (), **methods})
+    box.register(cls)
     VSpace.register(cls, _ModuleSpace)
 
 
@@ -43,9 +38,37 @@ def register_array(cls: type) -> None:
     VSpace.register(cls, ArrayVSpace)
 
 
-class _ModuleBox(Box):
-    """A traced module. It stands for a real module whose parameters are traced arrays."""
+class Leaves(dict[str, Any]):
+    """A module's trainable parameters and its parts, by name. A missing name means zeros.
 
+    With autograd's own dict, taking each of n entries would cost time in proportion to n.
+    """
+
+
+class Traced(Mapping[str, Array]):
+    """A traced module's own parameters. A layer takes them `whole`; others come out as needed."""
+
+    def __init__(self, whole: Any, plain: Arrays) -> None:
+        self.whole, self.plain = whole, plain
+        self._taken: Arrays = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._taken:
+            array, is_frozen = self.plain[name], name not in getval(self.whole)
+            self._taken[name] = array if is_frozen else _take(self.whole, name, [array])
+        return self._taken[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.plain
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.plain)
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+
+class _ModuleBox(Box):
     __slots__ = ("_opened",)
 
     def __init__(self, value: Any, trace: int, node: Any) -> None:
@@ -54,9 +77,13 @@ class _ModuleBox(Box):
 
     def _open(self) -> Any:
         if self._opened is None:
-            module, leaves = getval(self), _unpack(self)
-            plain = module.parameters()
-            self._opened = module._holding({n: _take(leaves, n, plain) for n in plain})
+            module = getval(self)
+            leaves = _unpack(self, module)
+            inside = {path: _take(leaves, path, [p]) for path, p in tree.parts(module).items()}
+            own = Traced(leaves, dict(module._own)) if module._trainable() else module._own
+            self._opened = tree.copied(module, own, inside)
+            object.__setattr__(self._opened, "_birth", module._birth)
+            tree.refresh(self._opened)
         return self._opened
 
     # With these two, `isinstance` and `dataclasses.replace` see the module.
@@ -65,23 +92,6 @@ class _ModuleBox(Box):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._open(), name)
-
-    def __repr__(self) -> str:
-        return repr(self._open())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._open()(*args, **kwargs)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._open()[key]
-
-    def __len__(self) -> int:
-        return len(self._open())
-
-
-def opened(value: Any) -> Any:
-    """The module that a traced module stands for; any other value as it is."""
-    return value._open() if isinstance(value, _ModuleBox) else value
 
 
 class _ModuleSpace(VSpace):
@@ -98,6 +108,13 @@ class _ModuleSpace(VSpace):
     def size(self) -> int:
         return self.space.size
 
+    @property
+    def shape(self) -> Any:
+        raise TypeError(
+            "jacobian and hessian need an array, not a module. Write "
+            "vector, unflatten = refnn.flatten(model), and differentiate f(unflatten(vector))."
+        )
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ModuleSpace) and self.space == other.space
 
@@ -105,13 +122,14 @@ class _ModuleSpace(VSpace):
         return _pack({}, self.module)
 
     def randn(self) -> Any:
-        return _pack(self.space.randn(), self.module)
+        return self.module.updated(self.space.randn())
 
     def standard_basis(self) -> Iterator[Any]:
-        return (_pack(arrays, self.module) for arrays in self.space.standard_basis())
+        return map(self.module.updated, self.space.standard_basis())
 
     def _add(self, x: Any, y: Any) -> Any:
-        return _pack(_LeavesSpace(None)._mut_add(_unpack(x), _unpack(y)), self.module)
+        leaves = (_unpack(each, self.module) for each in (x, y))
+        return _pack(_LeavesSpace(None)._mut_add(*leaves), self.module)
 
     _mut_add = _add  # parameters are read-only
 
@@ -122,118 +140,60 @@ class _ModuleSpace(VSpace):
         return self.space.inner_prod(x.parameters(), y.parameters())
 
 
-class _Leaves(dict[str, Array]):
-    """Parameters by name, where a missing name means zeros.
-
-    With autograd's own dict, taking each of n parameters would cost time in proportion to n.
-    """
-
-
 class _LeavesSpace(VSpace):
-    def zeros(self) -> _Leaves:
-        return _Leaves()
+    def zeros(self) -> Leaves:
+        return Leaves()
 
-    def _add(self, x: _Leaves, y: _Leaves) -> _Leaves:
-        return self._mut_add(_Leaves(x), y)
+    def _add(self, x: Leaves, y: Leaves) -> Leaves:
+        return self._mut_add(Leaves(x), y)
 
-    def _mut_add(self, x: _Leaves, y: _Leaves) -> _Leaves:
-        x.update({name: x[name] + g if name in x else g for name, g in y.items()})
+    def _mut_add(self, x: Leaves, y: Leaves) -> Leaves:
+        x.update({name: vspace(g).add(x[name], g) if name in x else g for name, g in y.items()})
         return x
 
 
-Box.register(_Leaves)
-_LeavesSpace.register(_Leaves)
+Box.register(Leaves)
+_LeavesSpace.register(Leaves)
+
+
+def _zeros(like: Any) -> Any:
+    if isinstance(like, tree.Node):
+        return _pack({}, getval(like))
+    return read_only(np.zeros(like.shape, like.dtype))
 
 
 @primitive
-def _unpack(module: Any) -> _Leaves:
-    return _Leaves(module.parameters())
+def _unpack(module: Any, like: Any) -> Leaves:
+    return Leaves({name: module._own[name] for name in like._trainable()}, **tree.parts(module))
 
 
 @primitive
-def _pack(leaves: Arrays, like: Any) -> Any:
-    arrays = {}
-    for name, old in like.parameters().items():
-        new = leaves[name] if name in leaves else np.zeros(old.shape, old.dtype)
+def _pack(leaves: Any, like: Any) -> Any:
+    def leaf(name: str, old: Any) -> Any:
+        if (new := leaves.get(name)) is None:
+            return _zeros(old)
         # Many of autograd's own VJPs turn float32 into float64.
-        arrays[name] = new if isbox(new) else read_only(np.asarray(new, old.dtype))
-    return like._holding(arrays)
+        is_plain = not (isbox(new) or isinstance(new, tree.Node))
+        return read_only(np.asarray(new, old.dtype)) if is_plain else new
+
+    own = {name: leaf(name, old) for name, old in like._own.items()}
+    return tree.copied(like, own, {path: leaf(path, p) for path, p in tree.parts(like).items()})
+
+
+# `like` holds one entry, in a list so that autograd does not see it.
+@primitive
+def _take(leaves: Any, name: str, like: list[Any]) -> Any:
+    return leaves[name] if name in leaves else _zeros(like[0])
 
 
 @primitive
-def _take(leaves: Arrays, name: str, like: Arrays) -> Array:
-    return leaves[name] if name in leaves else np.zeros(like[name].shape, like[name].dtype)
+def only(entry: Any, name: str, like: list[Any]) -> Leaves:
+    return Leaves({name: entry})
 
 
-@primitive
-def _only(array: Array, name: str, like: Arrays) -> _Leaves:
-    return _Leaves({name: array})
-
-
-defvjp(_unpack, lambda _, module: lambda g: _pack(g, getval(module)))
-defvjp(_pack, lambda _, leaves, like: _unpack)
-defvjp(_take, lambda _, leaves, name, like: lambda g: _only(g, name, like))
-defvjp(_only, lambda _, array, name, like: lambda g: _take(g, name, like))
-for _linear in (_unpack, _pack, _take, _only):
+defvjp(_unpack, lambda _, module, like: lambda g: _pack(g, like))
+defvjp(_pack, lambda _, leaves, like: lambda g: _unpack(g, like))
+defvjp(_take, lambda _, leaves, name, like: lambda g: only(g, name, like))
+defvjp(only, lambda _, entry, name, like: lambda g: _take(g, name, like))
+for _linear in (_unpack, _pack, _take, only):
     def_linear(_linear)
-
-
-@dataclass
-class _Call:
-    forward: Forward
-    backward: Backward
-    names: list[str]
-    saved: Any = None
-
-
-def call_pair(forward: Forward, backward: Backward, arrays: Arrays) -> Array:
-    """`forward(arrays)[0]`, which autograd differentiates with `backward(saved, dy, wanted)`.
-
-    `backward` returns at least the gradients that `wanted` names. For second derivatives autograd
-    traces both functions, with the first array and `dy` traced, so that updating a value derived
-    from them in place is safe.
-    """
-    return _run(_Call(forward, backward, list(arrays)), *arrays.values())
-
-
-@primitive
-def _run(call: _Call, *values: Array) -> Array:
-    y, call.saved = call.forward(dict(zip(call.names, values, strict=True)))
-    if isinstance(y, np.ndarray) and y.dtype.kind == "V":
-        register_array(y.dtype.type)  # autograd does not know bfloat16 scalars, such as y.sum()
-    return y
-
-
-def _pullback(argnums: Sequence[int], y: Array, args: Any, kwargs: Any) -> Callable[[Array], Any]:
-    call, first, *others = args
-    wanted = [call.names[argnum - 1] for argnum in argnums]
-    outer = next(filter(isbox, args), None)
-
-    def pullback(dy: Array) -> list[Array]:
-        saved = call.saved
-        if outer is not None:
-            # To an outer derivative the saved values are constants, which is silently wrong.
-            dy, values = _traced_like(dy, outer), (_traced_like(first, outer), *others)
-            _, saved = call.forward(dict(zip(call.names, values, strict=True)))
-        grads = call.backward(saved, dy, wanted)
-        return [grads[name] for name in wanted]
-
-    return pullback
-
-
-def _pushforward(argnums: Sequence[int], tangents: Any, y: Array, *call: Any) -> Array:
-    """Forward mode: the backward pass is linear in dy, and this is its transpose."""
-    pullback = _pullback(argnums, y, *call)
-    transposed, _ = autograd.make_vjp(lambda dy: autograd.list(pullback(dy)))(vspace(y).zeros())
-    return transposed(list(tangents))
-
-
-@primitive
-def _traced_like(x: Array, traced: Array) -> Array:
-    return x
-
-
-defvjp_argnums(_run, _pullback)
-defjvp_argnums(_run, _pushforward)
-defvjp(_traced_like, lambda *_: lambda g: g, None)
-defjvp(_traced_like, lambda g, *_: g, None)

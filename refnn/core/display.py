@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 
 from refnn.core import tree
+from refnn.core.parameter import missing
 
 
 def as_text(module: Any) -> str:
-    lines = [f"{name}: {x.dtype}{list(x.shape)}" for name, x in module._own().items()]
-    if not module._is_ready():
-        lines.append("(no parameters yet)")
-    for field, value in vars(module).items():
-        if _holds_modules(value):
-            lines += [f"{name}: {_brief(part)}" for name, part in tree.members(value, field)]
+    trainable = module._trainable()
+    lines = [
+        f"{name}: {x.dtype}{list(x.shape)}" + ("" if name in trainable else ", frozen")
+        for name, x in module._arrays.items()
+    ]
+    if missing(module):
+        lines.append("(some parameters missing)" if lines else "(no parameters yet)")
+    held = {field: value for field, value in vars(module).items() if tree.holds_modules(value)}
+    lines += [f"{name}: {_brief(part)}" for name, part in tree.members(held)]
     return "\n".join([_heading(module), *(textwrap.indent(line, "  ") for line in lines)])
 
 
@@ -34,17 +38,11 @@ def as_html(module: Any) -> str:
 
 def _heading(module: Any) -> str:
     fields = sorted(dataclasses.fields(module), key=lambda field: bool(field.kw_only))
-    values = {f.name: vars(module)[f.name] for f in fields if f.repr}
+    values = {f.name: vars(module)[f.name] for f in fields if f.repr and f.name in vars(module)}
     options = [
-        f"{name}={_brief(value)}"
-        for name, value in values.items()
-        if name not in module._declared and not _holds_modules(value)
+        f"{n}={_brief(value)}" for n, value in values.items() if not tree.holds_modules(value)
     ]
     return f"{type(module).__name__}({', '.join(options)})"
-
-
-def _holds_modules(value: Any) -> bool:
-    return any(tree.walk((value,)))
 
 
 def _brief(value: Any) -> str:

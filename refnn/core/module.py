@@ -1,16 +1,13 @@
-"""Module and Parameter: a model is an immutable tree of options and arrays."""
+"""Module: a model is an immutable tree of options and arrays."""
 
 import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import autograd
-import numpy as np
 from numpy.typing import ArrayLike
 
-from refnn.core import display, inference, tree
+from refnn.core import classes, display, inference, tree
 from refnn.core.arrays import (
     Array,
     Arrays,
@@ -18,35 +15,11 @@ from refnn.core.arrays import (
     Shape,
     checked_dy,
     copy_as,
-    is_shape,
     own_parameter,
     real_array,
 )
-from refnn.core.bridge import register_module
-from refnn.core.inference import Initializer, Specs
-from refnn.core.names import below, flattened, require_match
-
-
-def Parameter(shape: Any = None, init: Initializer | None = None) -> Any:
-    """Declare a field of a `Module` as a trainable array.
-
-    Pass the constructor an array (None omits it), or give `shape` and `init` for `Module.init`.
-    `shape` is a tuple, or a function of the module and its input's shape. `init` is called as
-    `init(rng, shape, dtype)`, with the module's `param_dtype` if it has one, else float32.
-    """
-    if (shape is None) != (init is None):
-        raise TypeError("Parameter takes both shape and init, or neither")
-    if not (shape is None or callable(shape) or (is_shape(shape) and None not in shape)):
-        raise TypeError(f"shape is {shape!r}; expected a tuple of sizes, or a function")
-    default: Any = dataclasses.MISSING if shape is None else None
-    return dataclasses.field(default=default, metadata={Parameter: (shape, init)})
-
-
-def _as_parameter(default: Any) -> Any:
-    """`weight: Parameter` declares a parameter as `weight: Array = Parameter()` does."""
-    if isinstance(default, dataclasses.Field):
-        return default
-    return dataclasses.field(default=default, metadata=Parameter().metadata)
+from refnn.core.names import below, flattened, grouped, require_match
+from refnn.core.parameter import expected_shapes, frozen_marks
 
 
 class _Saved(NamedTuple):
@@ -57,6 +30,7 @@ class _Saved(NamedTuple):
 
 
 @dataclass_transform(frozen_default=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Module(tree.Node):
     """The base of layers and models. A subclass is a frozen dataclass with a `__call__`.
 
@@ -64,75 +38,80 @@ class Module(tree.Node):
     `autograd.grad(loss)(model)` returns a module of the same shape that holds the gradients.
     """
 
-    def __init_subclass__(cls: Any, **kwargs: Any) -> None:
+    # A field, so that `dataclasses.replace` keeps it.
+    _frozen: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True, repr=False)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, member in vars(cls).items():
-            if isinstance(member, functools.cached_property):  # it would outlive the parameters
-                raise TypeError(f"{name} is a cached_property; a module needs a plain property")
-        for name, annotation in inspect.get_annotations(cls).items():
-            if annotation in (Parameter, "Parameter", "refnn.Parameter"):
-                setattr(cls, name, _as_parameter(vars(cls).get(name, dataclasses.MISSING)))
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-        cls._declared = {f.name: f.metadata[Parameter] for f in fields if Parameter in f.metadata}
-        construct, call = cls.__init__, cls.__call__
-
-        @functools.wraps(construct)
-        def construct_and_freeze(self: Module, *args: Any, **kwargs: Any) -> None:
-            construct(self, *args, **kwargs)
-            vars(self).update({name: tree.frozen(value) for name, value in vars(self).items()})
-            vars(self).update({n: own_parameter(vars(self)[n], n) for n in Module._own(self)})
-            if own := Module._own(self):
-                fixed = {n: s for n, (s, _) in self._declared.items() if not callable(s)}
-                require_match(own, {name: fixed.get(name) for name in own}, cls.__name__)
-
-        @functools.wraps(call)
-        def call_when_ready(self: Module, *args: Any, **kwargs: Any) -> Any:
-            inference.require_parameters(self, *[*args, *kwargs.values()][:1])
-            return call(self, *args, **kwargs)
-
-        cls.__init__ = construct_and_freeze
-        if cls._declared:
-            cls.__call__ = call_when_ready
-        register_module(cls)
+        classes.prepare(cls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} defines no __call__")
 
     def parameters(self) -> Arrays:
         """All parameters as a flat dict of read-only arrays, under dotted names."""
-        return {at + name: x for at, part in tree.walk(self) for name, x in part._own().items()}
+        return {at + name: x for at, part in tree.walk(self) for name, x in part._own.items()}
+
+    def init(self, x: Any, rng: Seed = None, **kwargs: Any) -> Self:
+        """The module with its missing parameters drawn, for inputs like `x`. None is replaced.
+
+        `x` is an array, or a shape with None where unknown. Other keywords go to `__call__`.
+        """
+        return inference.initialized(self, x, rng, kwargs)
+
+    def reset(self) -> Self:
+        """The module without the parameters that `init` can draw."""
+
+        def undrawn(_: str, part: Module) -> Arrays:
+            return {n: x for n, x in part._own.items() if not part._declaration(n).is_drawn}
+
+        return tree.rebuilt(self, undrawn)
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> Self:
-        """A new module with copies of these arrays, given flat or nested. Works before `init`."""
+        """The module with copies of these arrays, given flat or nested. Works before `init`."""
         given = {name: own_parameter(value, name) for name, value in flattened(parameters)}
         if len(parameters) == 1 and "params" not in vars(self):
             given = below("params.", given) or given  # Flax's outer level
-        expected = {
-            at + name: shape
-            for at, part in tree.walk(self)
-            for name, shape in part._expected(below(at, given)).items()
-        }
-        require_match(given, expected, type(self).__name__)
-        return self._holding({name: given[name] for name in expected})
+        return self._filled(given)
+
+    def updated(self, parameters: Mapping[str, Any]) -> Self:
+        """The module with some parameters replaced, each in the dtype that it had."""
+        own = self.parameters()
+        given = {n: own_parameter(x, n, own.get(n)) for n, x in flattened(parameters)}
+        require_match(own | given, {n: x.shape for n, x in own.items()}, type(self).__name__)
+        return self._holding(own | given)
 
     def map(self, function: Callable[..., ArrayLike], *others: "Module") -> Self:
-        """Apply `function` to each parameter, beside the same parameter of each of `others`."""
+        """Apply `function` to each parameter, beside the same parameter of each of `others`.
+
+        With `others` this is an update, and each parameter keeps its dtype.
+        """
         if not all(isinstance(other, Module) for other in others):
             raise TypeError("map takes modules after the function; with_parameters takes a dict")
         own, theirs = self.parameters(), [other.parameters() for other in others]
+        if not others:  # once for each array, so that a layer in two places stays one layer
+            distinct = {id(x): (name, x) for name, x in own.items()}
+            results = {key: own_parameter(function(x), n) for key, (n, x) in distinct.items()}
+            return self._holding({name: results[id(x)] for name, x in own.items()})
+        tree.require_no_twins(self)
         for arrays in theirs:
             require_match(arrays, {n: x.shape for n, x in own.items()}, type(self).__name__)
         return self._holding(
-            {n: own_parameter(function(x, *(t[n] for t in theirs)), n) for n, x in own.items()}
+            {n: own_parameter(function(x, *(t[n] for t in theirs)), n, x) for n, x in own.items()}
         )
 
-    def init(self, x: Any, rng: Seed = None, **kwargs: Any) -> Self:
-        """A new module with parameters for inputs like `x`: an array, or a shape with None.
+    def frozen(self, *patterns: str) -> Self:
+        """The module with the parameters that match, such as "layers.0.*", held constant.
 
-        Parts that have parameters keep them, so a new head can join a trained body. If no part
-        lacks any, all are drawn again. Other keywords go to `__call__`.
+        Their gradient is zero, and no optimiser moves them. With no pattern, all are frozen.
         """
-        return inference.initialized(self, x, rng, kwargs)
+        marks = frozen_marks(self, patterns)
+        return tree.rebuilt(self, frozen=lambda at, part: part._frozen | marks[at])
+
+    def unfrozen(self, *patterns: str) -> Self:
+        """The inverse of `frozen`."""
+        marks = frozen_marks(self, patterns)
+        return tree.rebuilt(self, frozen=lambda at, part: part._frozen - marks[at])
 
     def output_shape(self, shape: Sequence[int | None]) -> Shape:
         """The output's shape for an input of this shape, where None is an unknown size."""
@@ -142,67 +121,40 @@ class Module(tree.Node):
         """The output, and what `backward` needs."""
         x = real_array(x, "x")
         argnums = (0,) if x.dtype.kind in "biu" else (0, 1)  # indices have no gradient
-        pullback, y = autograd.make_vjp(lambda model, x: model(x, *args, **kwargs), argnums)(
-            self, x
-        )
-        # The trace may hold y, which a caller may change in place.
-        return y.copy() if isinstance(y, np.ndarray) else y, _Saved(self, pullback, x, y)
+        call = autograd.make_vjp(lambda model, x: model(x, *args, **kwargs), argnums)
+        pullback, y = call(self, x)
+        return y * 1, _Saved(self, pullback, x, y)  # a copy, as the trace may hold y
 
     def backward(self, saved: Any, dy: ArrayLike) -> tuple[Any, Arrays]:
         """The gradients of the input (None for indices) and of the parameters."""
-        self._require_own(saved, _Saved)
+        self._require_saved(saved, _Saved)
         y = real_array(saved.y, "the output")
         grads, *dx = saved.pullback(copy_as(checked_dy(dy, y.shape), y.dtype))
         # Many of autograd's own VJPs turn float32 into float64.
         return (copy_as(dx[0], saved.x.dtype) if dx else None), grads.parameters()
 
-    def _require_own(self, saved: Any, kind: type[Any]) -> None:
+    __repr__ = display.as_text
+    _repr_html_ = display.as_html
+
+    def _require_saved(self, saved: Any, kind: type[Any]) -> None:
         if not isinstance(saved, kind):
             got = type(saved).__name__
             raise TypeError(f"saved is a {got}; expected the second result of forward")
         if saved.module is not self and saved.module != self:
-            raise ValueError(
-                "saved is from another module; expected the result of this one's forward"
-            )
+            raise ValueError("saved is from another module; expected this one's, from forward")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Array:
-        # Otherwise `autograd.misc.flatten(module)` silently gives an array of one object.
-        raise TypeError(f"a {type(self).__name__} is not an array; use its parameters()")
-
-    __repr__ = display.as_text
-    _repr_html_ = display.as_html
+    def _filled(self, given: Arrays) -> Self:
+        """The module with these arrays, which it need not copy, if they fit."""
+        parts = dict(tree.walk(self))
+        own, expected = grouped(given, parts), {}
+        for at, part in parts.items():
+            shapes = {name: x.shape for name, x in part._arrays.items()}
+            shapes = expected_shapes(part, own[at], part._arrays) | shapes
+            expected.update({at + name: shape for name, shape in shapes.items()})
+        require_match(given, expected, type(self).__name__)
+        return self._holding({name: given[name] for name in expected})
 
     def _holding(self, arrays: Arrays) -> Self:
-        """`with_parameters`, for arrays that are known to fit and that nobody will change."""
-        return tree.rebuilt(self, lambda at, part: part._set_own(below(at, arrays)))
-
-    # What a module holds itself, apart from its children. `Layer` overrides these.
-
-    _declared: ClassVar[dict[str, Any]] = {}  # each Parameter's shape and initialiser
-
-    def _own(self) -> Arrays:
-        return {name: vars(self)[name] for name in self._declared if vars(self)[name] is not None}
-
-    def _set_own(self, arrays: Arrays) -> None:
-        vars(self).update({name: arrays[name] for name in self._declared if name in arrays})
-
-    def _is_ready(self) -> bool:
-        return all(vars(self)[n] is not None for n, (_, init) in self._declared.items() if init)
-
-    def _has_fixed_shapes(self) -> bool:
-        return bool(self._declared) and not any(callable(s) for s, _ in self._declared.values())
-
-    def _specs(self, input_shape: Any) -> Specs:
-        return {
-            name: (shape(self, input_shape) if callable(shape) else shape, init)
-            for name, (shape, init) in self._declared.items()
-            if init is not None
-        }
-
-    def _expected(self, given: Arrays) -> Mapping[str, Shape | None]:
-        declared = {
-            name: None if callable(shape) else shape
-            for name, (shape, init) in self._declared.items()
-            if init or name in given
-        }
-        return declared | {name: array.shape for name, array in self._own().items()}
+        """The module with these arrays, which are known to fit and which nobody will change."""
+        own = grouped(arrays, dict(tree.walk(self)))
+        return tree.rebuilt(self, lambda at, _: own[at])

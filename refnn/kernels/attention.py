@@ -3,26 +3,23 @@
 forward     s = q kᵀ / √d + masks        p = dropout(softmax(s))        o = p v
 backward    dv = pᵀ do        dp = do vᵀ        dq = ds k / √d        dk = dsᵀ q / √d
 
-Masks are additive here, −∞ where blocked, and broadcast against (B, H, T, S).
+`masks` is a dict of arrays that broadcast against (B, H, T, S), with −∞ where blocked.
 """
 
 import math
-from collections.abc import Collection
 
-from refnn.kernels.dropout import DROPOUT, Drop
+from refnn.execution.tracing import Array, Arrays
+from refnn.kernels.dropout import DROPOUT, NO_DROP, Drop
 from refnn.kernels.softmax import SOFTMAX
-from refnn.kernels.steps import Step, Tape
-from refnn.kernels.traceable import Array, Arrays, row_dot
+from refnn.kernels.steps import Step, Steps, Tape
 
-MASKS = ("causal_mask", "src_mask", "src_key_padding_mask")
-
-
-def masks_in(arrays: Arrays) -> Arrays:
-    return {name: arrays[name] for name in MASKS if name in arrays}
+LEARNED = "learned_"  # starts the name of a mask whose gradient is needed
 
 
-def scores_forward(q: Array, k: Array) -> tuple[Array, tuple[Array, Array, float]]:
-    scale = 1 / math.sqrt(q.shape[-1])
+def scores_forward(
+    q: Array, k: Array, scale: float | None = None
+) -> tuple[Array, tuple[Array, Array, float]]:
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     q = q * scale  # (B, H, T, d): smaller than the scores
     return q @ k.swapaxes(-1, -2), (q, k, scale)  # (B, H, T, S)
 
@@ -41,12 +38,13 @@ def mask_forward(scores: Array, masks: Arrays) -> tuple[Array, Arrays]:
     return scores, masks
 
 
-def mask_backward(masks: Arrays, dscores: Array, wanted: Collection[str]) -> tuple[Array, Arrays]:
-    """A mask's gradient sums ds over the axes it was broadcast along. Few callers want it."""
+def mask_backward(masks: Arrays, dscores: Array) -> tuple[Array, Arrays]:
+    """A learned mask's gradient sums ds over the axes that it was broadcast along."""
     dmasks = {}
-    for name in masks.keys() & wanted:
-        axes = tuple(axis for axis, size in enumerate(masks[name].shape) if size == 1)
-        dmasks[name] = dscores.sum(axes, keepdims=True)
+    for name, mask in masks.items():
+        if name.startswith(LEARNED):
+            axes = tuple(axis for axis, size in enumerate(mask.shape) if size == 1)
+            dmasks[name] = dscores.sum(axes, keepdims=True)
     return dscores, dmasks
 
 
@@ -61,28 +59,6 @@ def mix_backward(saved: tuple[Array, Array], dout: Array) -> tuple[Array, Array]
     return dweights, dv
 
 
-def attention_forward(tape: Tape, arrays: Arrays, drop: Drop) -> tuple[Array, tuple[Tape, Array]]:
-    """`arrays` holds "q", "k", "v" and any masks."""
-    scores = tape.forward("scores", arrays["q"], arrays["k"])
-    scores = tape.forward("mask", scores, masks_in(arrays))
-    weights = tape.forward("softmax", scores)
-    weights = tape.forward("attention_dropout", weights, drop)
-    out = tape.forward("mix", weights, arrays["v"])
-    return out, (tape, out)
-
-
-def attention_backward(saved: tuple[Tape, Array], dout: Array, wanted: Collection[str]) -> Arrays:
-    tape, out = saved
-    dweights, dv = tape.backward("mix", dout)
-    dweights = tape.backward("attention_dropout", dweights)
-    # Softmax needs Σₖ pₖ dpₖ = Σₖ pₖ (do · vₖ) = do · o: a sum over d in place of one over S.
-    dscores = tape.backward("softmax", dweights, row_dot(dout, out))
-    dscores, dmasks = tape.backward("mask", dscores, wanted)
-    dq, dk = tape.backward("scores", dscores)
-    return {"q": dq, "k": dk, "v": dv, **dmasks}
-
-
-ATTENTION = Step(attention_forward, attention_backward)
 ATTENTION_STEPS = {
     "scores": Step(scores_forward, scores_backward),
     "mask": Step(mask_forward, mask_backward),
@@ -90,3 +66,31 @@ ATTENTION_STEPS = {
     "attention_dropout": DROPOUT,
     "mix": Step(mix_forward, mix_backward),
 }
+
+
+def attention_forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    masks: Arrays,
+    drop: Drop = NO_DROP,
+    steps: Steps = ATTENTION_STEPS,
+) -> tuple[Array, Tape]:
+    tape = Tape(steps)
+    scores = tape.forward("scores", q, k)
+    scores = tape.forward("mask", scores, masks)
+    weights = tape.forward("softmax", scores)
+    weights = tape.forward("attention_dropout", weights, drop)
+    return tape.forward("mix", weights, v), tape
+
+
+def attention_backward(tape: Tape, dout: Array) -> tuple[Array, Array, Array, Arrays]:
+    dweights, dv = tape.backward("mix", dout)
+    dweights = tape.backward("attention_dropout", dweights)
+    dscores = tape.backward("softmax", dweights)
+    dscores, dmasks = tape.backward("mask", dscores)
+    dq, dk = tape.backward("scores", dscores)
+    return dq, dk, dv, dmasks
+
+
+ATTENTION = Step(attention_forward, attention_backward)

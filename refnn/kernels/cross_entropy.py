@@ -8,7 +8,7 @@ The sum is at least 1, so its log is finite where log(p_c) would be −∞.
 
 import numpy as np
 
-from refnn.kernels.traceable import Array, as_rows, constant, row_sum
+from refnn.execution.tracing import Array, as_rows, constant, row_sum
 
 Saved = tuple[Array, Array]
 

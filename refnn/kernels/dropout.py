@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from refnn.execution.tracing import Array
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import Array
 
 
 class Drop(NamedTuple):

@@ -10,9 +10,9 @@ The backward pass is the same chain read from the bottom. Where x feeds both a b
 residual, its two gradients add.
 """
 
-from collections.abc import Collection
 from typing import NamedTuple
 
+from refnn.execution.tracing import Array, Arrays
 from refnn.kernels.activations import ACTIVATIONS
 from refnn.kernels.dropout import DROPOUT, Drop
 from refnn.kernels.layer_norm import LAYER_NORM
@@ -23,7 +23,6 @@ from refnn.kernels.self_attention import (
     self_attention_forward,
 )
 from refnn.kernels.steps import Step, Tape
-from refnn.kernels.traceable import Array, Arrays
 
 RESIDUAL = Step(lambda x, branch: (x + branch, None), lambda _, dy: (dy, dy))
 
@@ -74,8 +73,8 @@ def encoder_forward(tape: Tape, arrays: Arrays, wiring: Wiring, drop: Drop) -> A
     return x if norm_first else affine("norm2", x, eps)
 
 
-def encoder_backward(tape: Tape, dy: Array, wiring: Wiring, wanted: Collection[str]) -> Arrays:
-    """The gradients of "x", of the parameters (None where absent) and of the `wanted` masks."""
+def encoder_backward(tape: Tape, dy: Array, wiring: Wiring) -> Arrays:
+    """The gradients of "x", of the parameters (None where absent) and of any learned masks."""
     nhead, norm_first, _ = wiring
     grads: Arrays = {}
 
@@ -95,7 +94,7 @@ def encoder_backward(tape: Tape, dy: Array, wiring: Wiring, wanted: Collection[s
     dx = dx if norm_first else affine("norm1", dx)
     dx, dh = tape.backward("residual1", dx)
     dh = tape.backward("dropout1", dh)
-    dh, attention_grads = self_attention_backward(tape, dh, nhead, wanted, "self_attn.")
+    dh, attention_grads = self_attention_backward(tape, dh, nhead, "self_attn.")
     dx = dx + (affine("norm1", dh) if norm_first else dh)
 
     return {"x": dx, **attention_grads, **grads}

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from refnn.execution.tracing import Array, Arrays, accumulate, put, token_sum
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import Array, Arrays, accumulate, as_rows, put_product, token_sum
 
 Layout = Sequence[tuple[str, int, slice]]  # each block's name, parity index and components
 Saved = tuple[Array, Arrays, Layout]
@@ -34,9 +34,9 @@ def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array
     leading, features = x.shape[:-3], params["0+.kernel"].shape[1]
     y = _by_component(np.empty((*x.shape[:-1], features), x.dtype))  # (P, M, N, out)
     x = _by_component(x)  # (P, M, N, in)
-    for name, parity, components in layout:
-        block = parity, components
-        y = put_product(y, block, x[block], params[name + ".kernel"])  # (2l + 1, N, out)
+    for name, p, m in layout:
+        W = params[name + ".kernel"]
+        y = put(y, (p, m), x[p, m] @ W)  # (2l + 1, N, out)
     if "0+.bias" in params:
         y = accumulate(y, SCALARS, params["0+.bias"])
     return _restored(y, leading), (x, params, layout)
@@ -48,11 +48,10 @@ def irrep_dense_backward(saved: Saved, dy: Array) -> Arrays:
     dx = _by_component(np.empty((*dy.shape[:-1], x.shape[-1]), dy.dtype))  # (P, M, N, in)
     dy = _by_component(dy)  # (P, M, N, out)
     grads = {}
-    for name, parity, components in layout:
-        block = parity, components
-        dx = put_product(dx, block, dy[block], params[name + ".kernel"].T)
-        rows, drows = (as_rows(a[block].swapaxes(0, 1)) for a in (x, dy))  # (N (2l + 1), ·)
-        grads[name + ".kernel"] = rows.T @ drows  # (in, out)
+    for name, p, m in layout:
+        W = params[name + ".kernel"]
+        dx = put(dx, (p, m), dy[p, m] @ W.T)
+        grads[name + ".kernel"] = (x[p, m].swapaxes(1, 2) @ dy[p, m]).sum(0)  # (in, out)
     if "0+.bias" in params:
         grads["0+.bias"] = token_sum(dy[SCALARS])  # (out,)
     return {"x": _restored(dx, leading), **grads}

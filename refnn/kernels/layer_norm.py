@@ -9,20 +9,28 @@ The two means in dx are the paths from x through μ and through σ².
 
 import numpy as np
 
+from refnn.execution.tracing import Array, row_dot, row_sum, token_sum, unit_of_extreme_rows
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import Array, row_dot, row_sum, token_sum
 
 Saved = tuple[Array, Array, Array | None, bool]
+
+
+def _normalized(x: Array, eps: Array | float) -> tuple[Array, Array]:
+    n = x.shape[-1]
+    centered = x - row_sum(x) / n  # (..., n)
+    # Centre first: mean(x²) − μ² cancels when |μ| is much larger than σ.
+    std = np.sqrt(row_dot(centered, centered) / n + eps)  # (..., 1)
+    return centered / std, std
 
 
 def layer_norm_forward(
     x: Array, scale: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Saved]:
-    n = x.shape[-1]
-    centered = x - row_sum(x) / n  # (..., n)
-    # Centre first: mean(x²) − μ² cancels when |μ| is much larger than σ.
-    std = np.sqrt(row_dot(centered, centered) / n + eps)  # (..., 1)
-    normalized = centered / std  # (..., n)
+    normalized, std = _normalized(x, eps)
+    if (unit := unit_of_extreme_rows(x, std, eps)) is not None:
+        # The squares overflowed or underflowed. x̂ is the same in any unit, with ε in its square.
+        normalized, std = _normalized(x / unit, eps / unit / unit)
+        std = std * unit
     y = normalized * (1 if scale is None else scale)
     if bias is not None:
         y += bias

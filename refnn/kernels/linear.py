@@ -4,8 +4,8 @@ forward     y  = x Wᵀ + b
 backward    dx = dy W        dW = dyᵀ x        db = Σ_tokens dy
 """
 
+from refnn.execution.tracing import Array, as_rows, token_sum
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import Array, as_rows, token_sum
 
 Saved = tuple[Array, Array, bool]
 

@@ -5,21 +5,17 @@ forward     q, k, v = x W_inᵀ + b_in, cut into thirds, and each third into H h
 backward    the same chain in reverse; cutting and joining are each other's gradient
 """
 
-from collections.abc import Collection
-
 import numpy as np
 
-from refnn.kernels.attention import ATTENTION_STEPS, masks_in
-from refnn.kernels.blocked_attention import BLOCKED_ATTENTION
+from refnn.execution.tracing import Array, Arrays, put
+from refnn.kernels.attention import ATTENTION, ATTENTION_STEPS
 from refnn.kernels.dropout import Drop
 from refnn.kernels.linear import LINEAR
-from refnn.kernels.padding import padded_keys
 from refnn.kernels.steps import Tape
-from refnn.kernels.traceable import Array, Arrays, put, replace
 
 SELF_ATTENTION_STEPS = {
     "in_proj": LINEAR,
-    "attention": BLOCKED_ATTENTION,
+    "attention": ATTENTION,
     **ATTENTION_STEPS,
     "out_proj": LINEAR,
 }
@@ -47,29 +43,25 @@ def self_attention_forward(
     width = x.shape[-1]
     weight, bias = arrays[prefix + "in_proj_weight"], arrays.get(prefix + "in_proj_bias")
     qkv = tape.forward("in_proj", x, weight, bias)  # (B, T, 3 D)
-    if "src_key_padding_mask" in arrays:
-        # A zero weight does not hide an infinite key or value, as 0 · ∞ is NaN. Their gradients
-        # are zero already, so this line has no backward pass.
-        qkv = replace(qkv, (*padded_keys(arrays).nonzero(), slice(width, None)))
     heads = split_heads(qkv, width // nhead)  # (B, 3 H, T, d)
     q, k, v = heads[:, :nhead], heads[:, nhead : 2 * nhead], heads[:, 2 * nhead :]
-    inputs = {"q": q, "k": k, "v": v, **masks_in(arrays)}
-    out = tape.forward("attention", tape.blank(tape.keep), inputs, drop)  # (B, H, T, d)
+    masks = {name: mask for name, mask in arrays.items() if name.endswith("_mask")}
+    out = tape.forward("attention", q, k, v, masks, drop, tape.steps)  # (B, H, T, d)
     weight, bias = arrays[prefix + "out_proj.weight"], arrays.get(prefix + "out_proj.bias")
     return tape.forward("out_proj", merge_heads(out), weight, bias)  # (B, T, D)
 
 
 def self_attention_backward(
-    tape: Tape, dy: Array, nhead: int, wanted: Collection[str], prefix: str = ""
+    tape: Tape, dy: Array, nhead: int, prefix: str = ""
 ) -> tuple[Array, Arrays]:
-    """`wanted` names the masks whose gradients to return beside the parameters'."""
+    """The gradient of x, and those of the parameters and of any learned masks."""
     grads: Arrays = {}
     dout, grads[prefix + "out_proj.weight"], grads[prefix + "out_proj.bias"] = tape.backward(
         "out_proj", dy
     )
-    dinputs = tape.backward("attention", split_heads(dout, dy.shape[-1] // nhead), wanted)
-    dqkv = merge_heads(dinputs["q"], dinputs["k"], dinputs["v"])  # (B, T, 3 D)
+    dq, dk, dv, dmasks = tape.backward("attention", split_heads(dout, dy.shape[-1] // nhead))
+    dqkv = merge_heads(dq, dk, dv)  # (B, T, 3 D)
     dx, grads[prefix + "in_proj_weight"], grads[prefix + "in_proj_bias"] = tape.backward(
         "in_proj", dqkv
     )
-    return dx, grads | masks_in(dinputs)
+    return dx, grads | dmasks

@@ -8,8 +8,8 @@ Subtracting m changes nothing but keeps exp from overflowing. A row of −∞ al
 
 import numpy as np
 
+from refnn.execution.tracing import Array, constant, row_dot, row_sum
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import Array, constant, row_sum
 
 
 def softmax_forward(scores: Array) -> tuple[Array, Array]:
@@ -21,9 +21,8 @@ def softmax_forward(scores: Array) -> tuple[Array, Array]:
     return weights, weights
 
 
-def softmax_backward(weights: Array, dweights: Array, mean_dweights: Array) -> Array:
-    """`mean_dweights` is Σₖ pₖ dpₖ, of shape (..., 1), for which attention has a short cut."""
-    dscores = dweights - mean_dweights
+def softmax_backward(weights: Array, dweights: Array) -> Array:
+    dscores = dweights - row_dot(weights, dweights)
     dscores *= weights
     return dscores
 

@@ -7,7 +7,7 @@ known bug, with no second copy of the layer.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from refnn.kernels.traceable import Array, Arrays
+from refnn.execution.tracing import Array, Arrays
 
 
 class Step(NamedTuple):
@@ -39,12 +39,8 @@ class Tape:
             self.saved[name] = saved
         return y
 
-    def backward(self, name: str, dy: Array, *extras: Any) -> Any:
-        return self.steps[name].backward(self.saved[name], dy, *extras)
-
-    def blank(self, keep: bool) -> "Tape":
-        """A new tape over the same steps."""
-        return Tape(self.steps, keep)
+    def backward(self, name: str, dy: Array) -> Any:
+        return self.steps[name].backward(self.saved[name], dy)
 
 
 def recording(steps: Steps, outputs: Arrays) -> Steps:

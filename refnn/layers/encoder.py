@@ -1,22 +1,28 @@
 """The transformer encoder layer, with mlr3torch's options and PyTorch's parameters."""
 
+import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from refnn.core.arrays import Array, Arrays
-from refnn.core.inference import Specs
 from refnn.core.names import below
-from refnn.kernels.activations import activation_step
+from refnn.core.parameter import Initializer, Parameter
+from refnn.execution.activations import activation_step
 from refnn.kernels.dropout import Drop
 from refnn.kernels.encoder import ENCODER_STEPS, Wiring, encoder_backward, encoder_forward
 from refnn.kernels.steps import Steps, Tape
 from refnn.layers import options
+from refnn.layers.initializers import by_width, ones, xavier_uniform, zeros
 from refnn.layers.layer import Layer
-from refnn.layers.parts import LayerNorm, Linear, layer_norm_specs, linear_specs
-from refnn.layers.self_attention import SelfAttention, self_attention_specs
+from refnn.layers.parts import LayerNorm, Linear, width
+from refnn.layers.self_attention import SelfAttention
 from refnn.layers.sequence_layer import SequenceLayer
 
 Part = TypeVar("Part", bound=Layer)
+
+
+def _by_hidden(layer: Any, input_shape: Any) -> Initializer:
+    return by_width(layer, (layer.dim_feedforward,))
 
 
 class TransformerEncoderLayer(SequenceLayer):
@@ -28,7 +34,7 @@ class TransformerEncoderLayer(SequenceLayer):
     dim_feedforward: the hidden width of the feed-forward block.
     dropout: the rate on the attention weights, after attention, after the activation and after
         the feed-forward block.
-    activation: "relu", "gelu" (exact), "gelu_tanh", or a function that autograd can differentiate.
+    activation: "relu", "gelu" (exact), "gelu_tanh", "silu", or a function that autograd can trace.
     layer_norm_eps: added to the variance, inside the root.
     norm_first: normalise before each block (pre-norm), not after its residual (post-norm).
     bias: False removes every bias, and both layer norms' scales.
@@ -46,22 +52,43 @@ class TransformerEncoderLayer(SequenceLayer):
     is_causal: bool = False
     norm_scale: bool = False
 
-    _IN_PROJ: ClassVar[str] = "self_attn.in_proj_weight"
+    _: dataclasses.KW_ONLY
+    in_proj_weight: Array = Parameter(
+        lambda _, s: (3 * s[-1], s[-1]), xavier_uniform, name="self_attn.in_proj_weight"
+    )
+    in_proj_bias: Array = Parameter(
+        lambda _, s: (3 * s[-1],), zeros, when="bias", name="self_attn.in_proj_bias"
+    )
+    out_proj_weight: Array = Parameter(
+        lambda _, s: (s[-1], s[-1]), init_for=by_width, name="self_attn.out_proj.weight"
+    )
+    out_proj_bias: Array = Parameter(width, zeros, when="bias", name="self_attn.out_proj.bias")
+    linear1_weight: Array = Parameter(
+        lambda self, s: (self.dim_feedforward, s[-1]), init_for=by_width, name="linear1.weight"
+    )
+    linear1_bias: Array = Parameter(
+        lambda self, _: (self.dim_feedforward,), init_for=by_width, when="bias", name="linear1.bias"
+    )
+    linear2_weight: Array = Parameter(
+        lambda self, s: (s[-1], self.dim_feedforward), init_for=_by_hidden, name="linear2.weight"
+    )
+    linear2_bias: Array = Parameter(width, init_for=_by_hidden, when="bias", name="linear2.bias")
+    norm1_weight: Array = Parameter(width, ones, when="_has_scales", name="norm1.weight")
+    norm1_bias: Array = Parameter(width, zeros, when="bias", name="norm1.bias")
+    norm2_weight: Array = Parameter(width, ones, when="_has_scales", name="norm2.weight")
+    norm2_bias: Array = Parameter(width, zeros, when="bias", name="norm2.bias")
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         options.check(
             self,
-            nhead=options.positive_integer,
             dim_feedforward=options.positive_integer,
-            dropout=options.probability,
             activation=options.activation,
             layer_norm_eps=options.non_negative,
             norm_first=options.flag,
             bias=options.flag,
-            is_causal=options.flag,
             norm_scale=options.flag,
         )
-        super().__post_init__()
+        super()._check_options()
 
     @property
     def self_attn(self) -> SelfAttention:
@@ -75,9 +102,7 @@ class TransformerEncoderLayer(SequenceLayer):
 
     @property
     def linear2(self) -> Linear:
-        return self._part(
-            "linear2", Linear, len(self._weights.get("linear2.weight", ())), self.bias
-        )
+        return self._part("linear2", Linear, len(self._arrays.get("linear2.weight", ())), self.bias)
 
     @property
     def norm1(self) -> LayerNorm:
@@ -88,32 +113,27 @@ class TransformerEncoderLayer(SequenceLayer):
         return self._part("norm2", LayerNorm, self.layer_norm_eps, self._has_scales, self.bias)
 
     def _part(self, name: str, kind: Callable[..., Part], *options: Any) -> Part:
-        if not self._weights:
+        if not self._own:
             raise ValueError(f"{name} has no parameters yet; call init(x, rng=0) on the layer")
-        part = kind(*options, dtype=self.dtype, param_dtype=self.param_dtype)
-        return part._holding(below(name + ".", self._weights))
+        marks = frozenset(
+            mark.removeprefix(name + ".") for mark in self._frozen if mark.startswith(name)
+        )
+        part = kind(*options, dtype=self.dtype, param_dtype=self.param_dtype, _frozen=marks)
+        return part._holding(below(name + ".", self._own))
 
     @property
     def _has_scales(self) -> bool:
         return self.bias or self.norm_scale
 
-    def _parameter_specs(self, input_shape: Any) -> Specs:
-        width = input_shape[-1]
-        parts = {
-            "self_attn": self_attention_specs(width, self.bias),
-            "linear1": linear_specs(width, self.dim_feedforward, self.bias),
-            "linear2": linear_specs(self.dim_feedforward, width, self.bias),
-            "norm1": layer_norm_specs(width, self._has_scales, self.bias),
-            "norm2": layer_norm_specs(width, self._has_scales, self.bias),
-        }
-        return {f"{part}.{name}": spec for part in parts for name, spec in parts[part].items()}
-
     def _default_steps(self) -> Steps:
         return ENCODER_STEPS | {"activation": activation_step(self.activation)}
 
-    def _may_use_threads(self) -> bool:
-        # A function is differentiated by autograd, whose trace counter is global.
-        return super()._may_use_threads() and isinstance(self.activation, str)
+    def _custom_steps(self) -> Collection[str]:
+        replaced = super()._custom_steps()
+        return replaced if isinstance(self.activation, str) else [*replaced, "activation"]
+
+    def _allows_blocks(self) -> bool:
+        return self._local and isinstance(self.activation, str)  # a function may mix sequences
 
     @property
     def _wiring(self) -> Wiring:
@@ -122,5 +142,5 @@ class TransformerEncoderLayer(SequenceLayer):
     def _chain(self, tape: Tape, arrays: Arrays, drop: Drop) -> Array:
         return encoder_forward(tape, arrays, self._wiring, drop)
 
-    def _chain_backward(self, tape: Tape, dy: Array, wanted: Collection[str]) -> Arrays:
-        return encoder_backward(tape, dy, self._wiring, wanted)
+    def _chain_backward(self, tape: Tape, dy: Array) -> Arrays:
+        return encoder_backward(tape, dy, self._wiring)

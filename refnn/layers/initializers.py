@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from refnn.core.arrays import Array
-from refnn.core.inference import Initializer
+from refnn.core.parameter import Initializer
 
 __all__ = ["lecun_normal", "normal", "ones", "uniform", "xavier_uniform", "zeros"]
 
@@ -26,19 +28,30 @@ def ones(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> 
     return np.ones(shape, dtype)
 
 
-def normal(std: float = 1.0) -> Initializer:
+# These two are classes, so that modules that hold them pickle and compare.
+@dataclass(frozen=True)
+class normal:
     """An initialiser that draws from N(0, std²)."""
-    return lambda rng, shape, dtype: rng.normal(0, std, shape).astype(dtype)
+
+    std: float = 1.0
+
+    def __call__(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return rng.normal(0, self.std, shape).astype(dtype)
 
 
-def uniform(bound: float) -> Initializer:
+@dataclass(frozen=True)
+class uniform:
     """An initialiser that draws from U(−bound, bound). PyTorch's linear layers use 1 / √in."""
-    return lambda rng, shape, dtype: rng.uniform(-bound, bound, shape).astype(dtype)
+
+    bound: float
+
+    def __call__(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return rng.uniform(-self.bound, self.bound, shape).astype(dtype)
 
 
 def xavier_uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Uniform with variance 2 / (in + out), for a matrix."""
-    return np.asarray(uniform(math.sqrt(6 / sum(shape)))(rng, shape, dtype))
+    return uniform(math.sqrt(6 / sum(shape)))(rng, shape, dtype)
 
 
 def lecun_normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -47,3 +60,15 @@ def lecun_normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeL
     while (outside := np.abs(values) > 2).any():
         values[outside] = rng.standard_normal(outside.sum())
     return (values / (_TRUNCATED_STD * math.sqrt(shape[0]))).astype(dtype)
+
+
+def by_width(module: Any, input_shape: Any) -> Initializer:
+    """PyTorch's default for a linear map of this input."""
+    return uniform(1 / math.sqrt(input_shape[-1]))
+
+
+def for_rows(initializer: Initializer) -> Initializer:
+    """The initialiser for a matrix that is (out, in), which only `lecun_normal` would misread."""
+    if initializer is lecun_normal:
+        return lambda rng, shape, dtype: lecun_normal(rng, shape[::-1], dtype).T
+    return initializer

@@ -1,11 +1,13 @@
 """The irrep Dense, with e3x's options and parameters."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+import math
+import re
 from typing import Any
 
 from refnn.core.arrays import Array, Arrays, Shape
-from refnn.core.inference import Initializer, Specs
+from refnn.core.parameter import Initializer, Parameter
+from refnn.execution.blocks import Block, batch_blocks
 from refnn.irreps.layout import blocks, layout_of
 from refnn.kernels.dropout import Drop
 from refnn.kernels.irrep_dense import DENSE_STEPS
@@ -13,8 +15,14 @@ from refnn.kernels.steps import Steps, Tape
 from refnn.layers import options
 from refnn.layers.initializers import lecun_normal, zeros
 from refnn.layers.layer import FLOAT64, DType, Layer, checked_width
+from refnn.layers.parts import commonest_width
 
-PRECISIONS = (None, "default", "high", "highest")
+VALUES_PER_BLOCK = 2**18
+FEWEST_POINTS = 128  # below this, reading the kernels again costs more than the cache saves
+
+
+def _kernel_shapes(layer: Any, shape: Any) -> dict[str, tuple[int, int]]:
+    return {block.name: (shape[-1], layer.features) for block in blocks(*layout_of(shape))}
 
 
 class IrrepDense(Layer):
@@ -27,68 +35,75 @@ class IrrepDense(Layer):
     use_bias: whether to add "0+.bias".
     dtype: the dtype of the computation. None promotes the input's and the parameters'.
     param_dtype: the dtype that `init` gives the parameters.
-    precision: "highest" accumulates in float64 and rounds once; None, "default" and "high" use
-        the computation's dtype.
+    precision: any of JAX's values. "highest" accumulates in float64 and rounds once; the others
+        use the computation's dtype.
     kernel_init, bias_init: functions of (rng, shape, dtype).
     """
 
     features: int
     use_bias: bool = True
     _: dataclasses.KW_ONLY
-    precision: str | None = None
+    precision: Any = None
     kernel_init: Initializer = lecun_normal
     bias_init: Initializer = zeros
+    kernels: Arrays = Parameter(
+        _kernel_shapes, init_for=lambda self, _: self.kernel_init, name="*.kernel"
+    )
+    bias: Array = Parameter(
+        lambda self, _: (self.features,),
+        init_for=lambda self, _: self.bias_init,
+        when="use_bias",
+        name="0+.bias",
+    )
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         options.check(
             self,
             features=options.positive_integer,
             use_bias=options.flag,
+            precision=options.precision,
             kernel_init=options.initializer,
             bias_init=options.initializer,
         )
-        if self.precision not in PRECISIONS:
-            raise ValueError(f"precision is {self.precision!r}; expected one of {PRECISIONS}")
-        super().__post_init__()
+        super()._check_options()
+
+    def _input_shape(self, parameters: Arrays) -> Any:
+        found = [m for name in parameters if (m := re.fullmatch(r"(\d{1,4})([+-])\.kernel", name))]
+        if not (width := commonest_width({m[0]: parameters[m[0]].T for m in found})):
+            return None
+        has_pseudotensors = any("+-"[int(m[1]) % 2] != m[2] for m in found)
+        return 1 + has_pseudotensors, (max(int(m[1]) for m in found) + 1) ** 2, *width
 
     def _output_shape(self, shape: Shape) -> Shape:
-        layout = layout_of(shape)
-        checked_width(shape, len(self._weights["0+.kernel"]) if self._weights else None)
-        if self._weights and layout != (own := self._layout()):
+        layout, fitting = layout_of(shape), self._input_shape(self._arrays)
+        checked_width(shape, fitting)
+        if fitting and layout != (own := layout_of(fitting)):
             raise ValueError(
                 f"x has shape {shape}, so P = {layout[0]} and max_degree = {layout[1]}; the "
                 f"parameters are for P = {own[0]} and max_degree = {own[1]}"
             )
         return (*shape[:-1], self.features)
 
-    def _layout(self) -> tuple[int, int]:
-        parities = 2 if "0-.kernel" in self._weights else 1
-        return parities, (len(self._weights) - self.use_bias) // parities - 1
-
-    def _parameter_specs(self, input_shape: Any) -> Specs:
-        specs: Specs = {}
-        for block in blocks(*layout_of(input_shape)):
-            specs[block.name + ".kernel"] = (input_shape[-1], self.features), self.kernel_init
-            if block.name == "0+" and self.use_bias:
-                specs["0+.bias"] = (self.features,), self.bias_init
-        return specs
-
-    def _possible_inputs(self, given: Arrays) -> Iterable[tuple[int, ...]]:
-        # Of two layouts that fit alike, the higher degree reports a gap as missing.
-        degrees = range(len(given), -1, -1)
-        widths = list(super()._possible_inputs(given))
-        return [(p, (n + 1) ** 2, *width) for n in degrees for p in (2, 1) for width in widths]
-
     def _dtypes(self, x: Array) -> tuple[DType, DType]:
         dtype, working = super()._dtypes(x)
         return dtype, FLOAT64 if self.precision == "highest" else working
 
+    def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:
+        x = arrays["x"]
+        if x.ndim == 3 or x.size <= VALUES_PER_BLOCK:
+            return [], 0
+        at_most = max(
+            FEWEST_POINTS // math.prod(x.shape[1:-3]), VALUES_PER_BLOCK * len(x) // x.size
+        )
+        found = batch_blocks(["x"], len(x), at_most)
+        return found, len(found)
+
     def _default_steps(self) -> Steps:
         return DENSE_STEPS
 
-    def _forward(self, tape: Tape, arrays: Arrays, drop: Drop) -> tuple[Array, Any]:
-        params = {name: arrays[name] for name in self._weights}
-        return tape.forward("dense", arrays["x"], params, blocks(*self._layout())), tape
+    def _chain(self, tape: Tape, arrays: Arrays, drop: Drop) -> Array:
+        x, params = arrays["x"], {name: arrays[name] for name in self._own}
+        return tape.forward("dense", x, params, blocks(x.shape[-3], math.isqrt(x.shape[-2]) - 1))
 
-    def _backward(self, saved: Any, dy: Array, wanted: Collection[str]) -> Arrays:
-        return saved.backward("dense", dy)
+    def _chain_backward(self, tape: Tape, dy: Array) -> Arrays:
+        return tape.backward("dense", dy)

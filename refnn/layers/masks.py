@@ -8,7 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from refnn.core.arrays import Array, Arrays, real_array
-from refnn.kernels.traceable import cast, constant, replace
+from refnn.execution.tracing import cast, constant, is_traced, replace
+from refnn.kernels.attention import LEARNED
 
 
 def additive_masks(
@@ -46,7 +47,7 @@ def additive_masks(
                 f"{name} has shape {mask.shape}; expected (batch, sequence) = {(batch, length)}"
             )
         masks[name] = _additive(mask, name, dtype).reshape(batch, 1, 1, length)
-    return masks
+    return {LEARNED + n if is_traced(mask) else n: mask for n, mask in masks.items()}
 
 
 @functools.lru_cache(maxsize=16)

@@ -3,6 +3,7 @@
 That matters: a NumPy float64 scalar as an option would turn a float32 computation into float64.
 """
 
+import enum
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -10,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from refnn.core import tree
 from refnn.core.arrays import is_float
 from refnn.core.module import Module
+from refnn.core.parameter import missing
 from refnn.kernels.activations import ACTIVATIONS
 
 
@@ -50,8 +53,30 @@ def initializer(name: str, value: Any) -> Any:
     return value
 
 
+def optional_initializer(name: str, value: Any) -> Any:
+    return None if value is None else initializer(name, value)
+
+
+_PRECISIONS = {
+    **dict.fromkeys(("default", "fastest", "bfloat16"), "default"),
+    **dict.fromkeys(("high", "bfloat16_3x", "tensorfloat32"), "high"),
+    **dict.fromkeys(("highest", "float32"), "highest"),
+}
+
+
+def precision(name: str, value: Any) -> str | None:
+    """A `jax.lax.Precision`, any of its names, or a pair of them, of which the higher counts."""
+    if isinstance(value, tuple) and len(value) == 2:
+        return max(precision(name, each) or "default" for each in value)  # sorted by the alphabet
+    word = value.name.lower() if isinstance(value, enum.Enum) else value
+    if not (word is None or (isinstance(word, str) and word in _PRECISIONS)):
+        names = ", ".join(map(repr, _PRECISIONS))
+        raise ValueError(f"{name} is {value!r}; expected None, a jax.lax.Precision, or {names}")
+    return word and _PRECISIONS[word]
+
+
 def activation(name: str, value: Any) -> Any:
-    if isinstance(value, Module) and (value.parameters() or not value._is_ready()):
+    if isinstance(value, Module) and any(p._own or missing(p) for _, p in tree.walk(value)):
         raise ValueError(f"{name} is a module with parameters; expected a plain function")
     is_function = callable(value) and not isinstance(value, type)
     if not is_function and not (isinstance(value, str) and value in ACTIVATIONS):

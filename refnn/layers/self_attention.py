@@ -1,11 +1,9 @@
 """Multi-head self-attention on its own."""
 
-import math
-from collections.abc import Collection
-from typing import Any, ClassVar
+import dataclasses
 
 from refnn.core.arrays import Array, Arrays
-from refnn.core.inference import Specs
+from refnn.core.parameter import Parameter
 from refnn.kernels.dropout import Drop
 from refnn.kernels.self_attention import (
     SELF_ATTENTION_STEPS,
@@ -14,18 +12,9 @@ from refnn.kernels.self_attention import (
 )
 from refnn.kernels.steps import Steps, Tape
 from refnn.layers import options
-from refnn.layers.initializers import uniform, xavier_uniform, zeros
+from refnn.layers.initializers import by_width, xavier_uniform, zeros
+from refnn.layers.parts import width
 from refnn.layers.sequence_layer import SequenceLayer
-
-
-def self_attention_specs(width: int, bias: bool) -> Specs:
-    specs: Specs = {
-        "in_proj_weight": ((3 * width, width), xavier_uniform),
-        "in_proj_bias": ((3 * width,), zeros),
-        "out_proj.weight": ((width, width), uniform(1 / math.sqrt(width))),
-        "out_proj.bias": ((width,), zeros),
-    }
-    return {name: spec for name, spec in specs.items() if bias or not name.endswith("bias")}
 
 
 class SelfAttention(SequenceLayer):
@@ -38,21 +27,17 @@ class SelfAttention(SequenceLayer):
     dropout: float = 0.0
     bias: bool = True
     is_causal: bool = False
+    _: dataclasses.KW_ONLY
+    in_proj_weight: Array = Parameter(lambda _, s: (3 * s[-1], s[-1]), xavier_uniform)
+    in_proj_bias: Array = Parameter(lambda _, s: (3 * s[-1],), zeros, when="bias")
+    out_proj_weight: Array = Parameter(
+        lambda _, s: (s[-1], s[-1]), init_for=by_width, name="out_proj.weight"
+    )
+    out_proj_bias: Array = Parameter(width, zeros, when="bias", name="out_proj.bias")
 
-    _IN_PROJ: ClassVar[str] = "in_proj_weight"
-
-    def __post_init__(self) -> None:
-        options.check(
-            self,
-            nhead=options.positive_integer,
-            dropout=options.probability,
-            bias=options.flag,
-            is_causal=options.flag,
-        )
-        super().__post_init__()
-
-    def _parameter_specs(self, input_shape: Any) -> Specs:
-        return self_attention_specs(input_shape[-1], self.bias)
+    def _check_options(self) -> None:
+        options.check(self, bias=options.flag)
+        super()._check_options()
 
     def _default_steps(self) -> Steps:
         return SELF_ATTENTION_STEPS
@@ -60,6 +45,6 @@ class SelfAttention(SequenceLayer):
     def _chain(self, tape: Tape, arrays: Arrays, drop: Drop) -> Array:
         return self_attention_forward(tape, arrays["x"], arrays, self.nhead, drop)
 
-    def _chain_backward(self, tape: Tape, dy: Array, wanted: Collection[str]) -> Arrays:
-        dx, grads = self_attention_backward(tape, dy, self.nhead, wanted)
+    def _chain_backward(self, tape: Tape, dy: Array) -> Arrays:
+        dx, grads = self_attention_backward(tape, dy, self.nhead)
         return {"x": dx, **grads}

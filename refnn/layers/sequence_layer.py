@@ -1,30 +1,36 @@
 """What self-attention and the encoder layer share: masks, dropout, and a batch of sequences."""
 
-from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from refnn.core.arrays import Array, Arrays, Seed, Shape
-from refnn.kernels.attention import ATTENTION
+from refnn.execution.attention import SCORES_PER_BLOCK, executed_attention
+from refnn.execution.blocks import Block, batch_blocks
+from refnn.execution.padding import forward_past_padding
+from refnn.execution.tracing import replace
+from refnn.kernels.attention import ATTENTION_STEPS
 from refnn.kernels.dropout import NO_DROP, Drop
-from refnn.kernels.padding import forward_past_padding
-from refnn.kernels.sequences import sequences_backward, sequences_forward
-from refnn.kernels.steps import Tape, recording
-from refnn.kernels.traceable import is_traced
+from refnn.kernels.steps import Step, Tape, recording
+from refnn.layers import options
 from refnn.layers.layer import Layer, Saved, checked_width, dropout_for
 from refnn.layers.masks import additive_masks
+from refnn.layers.parts import commonest_width
+
+VALUES_PER_BLOCK = 2**15  # of x; the widest intermediate is several times that
+FEWEST_TOKENS = 512  # below this, reading the weights again costs more than the cache saves
 
 
 class SequenceLayer(Layer):
     """A layer from (batch, sequence, feature) to the same shape, with attention inside.
 
-    A subclass has the options `nhead`, `dropout` and `is_causal`, and gives `_chain` and
-    `_chain_backward`.
+    A subclass has the options `nhead`, `dropout` and `is_causal`.
     """
 
-    _IN_PROJ: ClassVar[str]  # the name of the (3 D, D) weight
+    if TYPE_CHECKING:
+
+        def __getattr__(self, option: str) -> Any: ...
 
     def __call__(
         self,
@@ -52,7 +58,7 @@ class SequenceLayer(Layer):
         rng: Seed = None,
     ) -> tuple[Array, Saved]:
         """Like a call, but also returns what `backward` needs."""
-        arrays = self._masked_inputs(x, src_mask, src_key_padding_mask)
+        arrays = {**self._masked_inputs(x, src_mask, src_key_padding_mask), **self._own}
         return self._run(arrays, dropout_for(self.dropout, training, rng))
 
     def intermediates(
@@ -65,31 +71,50 @@ class SequenceLayer(Layer):
 
         "scores", "mask" and "softmax" are (batch, nhead, sequence, sequence), held whole.
         """
-        arrays = self._masked_inputs(x, src_mask, src_key_padding_mask)
+        arrays = {**self._masked_inputs(x, src_mask, src_key_padding_mask), **self._own}
         outputs: Arrays = {}
-        tape = Tape(recording({**self.steps, "attention": ATTENTION}, outputs), keep=False)
+        steps = self._running_steps(keep=False, in_blocks=False)
         with np.errstate(all="ignore"):
-            forward_past_padding(
-                lambda inputs: (self._chain(tape, inputs, NO_DROP), None),
-                self._converted(arrays, *self._dtypes(arrays["x"])),
-            )
+            arrays = self._converted(arrays, *self._dtypes(arrays["x"]))
+            self._forward(Tape(recording(steps, outputs), keep=False), arrays, NO_DROP)
         return {name: y for name, y in outputs.items() if "dropout" not in name and name != "mix"}
 
-    def _chain(self, tape: Tape, arrays: Arrays, drop: Drop) -> Array:
-        raise NotImplementedError
+    def _check_options(self) -> None:
+        options.check(
+            self,
+            nhead=options.positive_integer,
+            dropout=options.probability,
+            is_causal=options.flag,
+        )
+        super()._check_options()
 
-    def _chain_backward(self, tape: Tape, dy: Array, wanted: Collection[str]) -> Arrays:
-        raise NotImplementedError
+    def _needs(self, keyword: str) -> bool:
+        return super()._needs(keyword) and (keyword != "training" or self.dropout > 0)
+
+    def _running_steps(self, keep: bool, in_blocks: bool = True) -> dict[str, Step]:
+        steps, replaced = super()._running_steps(keep), self._steps or {}
+        if "attention" not in replaced:
+            in_blocks &= self._local or ATTENTION_STEPS.keys().isdisjoint(replaced)
+            steps["attention"] = executed_attention(in_blocks, keep)
+        return steps
+
+    def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:
+        batch, length, width = arrays["x"].shape
+        batched = ["x", *(n for n, mask in arrays.items() if n.endswith("_mask") and len(mask) > 1)]
+        at_most = max(FEWEST_TOKENS, VALUES_PER_BLOCK // width) // max(length, 1)
+        blocks = batch_blocks(batched, batch, at_most)
+        # Where attention is most of the work, its own blocks keep the cores busy.
+        is_long = length >= max(FEWEST_TOKENS, 2 * width)
+        return blocks, max(len(blocks), length * length // SCORES_PER_BLOCK * 4 if is_long else 0)
 
     def _forward(self, tape: Tape, arrays: Arrays, drop: Drop) -> tuple[Array, Any]:
-        threads = self._may_use_threads() and not any(map(is_traced, arrays.values()))
-        return sequences_forward(self._chain, tape, arrays, drop, threads)
+        y, swapped = forward_past_padding(lambda inputs: self._chain(tape, inputs, drop), arrays)
+        return y, (tape, swapped)
 
-    def _may_use_threads(self) -> bool:
-        return self._steps is None
-
-    def _backward(self, saved: Any, dy: Array, wanted: Collection[str]) -> Arrays:
-        return sequences_backward(lambda tape, d: self._chain_backward(tape, d, wanted), saved, dy)
+    def _backward(self, saved: Any, dy: Array) -> Arrays:
+        tape, swapped = saved
+        grads = self._chain_backward(tape, dy)
+        return grads if swapped is None else grads | {"x": replace(grads["x"], swapped)}
 
     def _masked_inputs(self, x: ArrayLike, src_mask: Any, src_key_padding_mask: Any) -> Arrays:
         arrays = self._inputs(x)
@@ -110,15 +135,14 @@ class SequenceLayer(Layer):
                 f"x has shape {shape}; expected 3 axes, (batch, sequence, feature)"
                 + ("; for one sequence, pass x[None]" if len(shape) == 2 else "")
             )
-        weight = self._weights.get(self._IN_PROJ)
-        self._check_heads(checked_width(shape, None if weight is None else weight.shape[1]))
+        self._check_heads(checked_width(shape, self._input_shape(self._arrays)))
         return shape
 
-    def _best_fit(self, given: Arrays) -> Any:
-        shapes = super()._best_fit(given)
-        if self._IN_PROJ in given and given[self._IN_PROJ].shape == shapes[self._IN_PROJ]:
-            self._check_heads(given[self._IN_PROJ].shape[1])
-        return shapes
+    def _input_shape(self, parameters: Arrays) -> Any:
+        shape = commonest_width({n: x for n, x in parameters.items() if n.endswith("weight")})
+        if shape:
+            self._check_heads(shape[0])
+        return shape
 
     def _check_heads(self, width: int) -> None:
         if width % self.nhead:

@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from autograd.tracer import getval
 from numpy.typing import ArrayLike
 
-from refnn.core.arrays import Array, Seed, Shape, checked_shape, generator, is_shape
+from refnn.core import calls
+from refnn.core.arrays import Array, Seed, Shape, checked_shape, is_shape
 from refnn.core.module import Module
 
 
@@ -17,12 +19,17 @@ class Sequential(Module):
     Parameters are named as in `torch.nn.TransformerEncoder`: "layers.0.", "layers.1.", ...
     """
 
-    layers: tuple[Callable[..., Array], ...]
+    layers: Sequence[Callable[..., Array]]
 
-    def __init__(self, *stacked: Any, layers: Sequence[Callable[..., Array]] = ()) -> None:
+    def __init__(
+        self, *stacked: Any, layers: Sequence[Callable[..., Array]] = (), **inherited: Any
+    ) -> None:
+        super().__init__(**inherited)
         if len(stacked) == 1 and isinstance(stacked[0], list | tuple):
             stacked = tuple(stacked[0])
         vars(self)["layers"] = (*stacked, *layers)
+
+    def _check_options(self) -> None:
         for position, layer in enumerate(self.layers):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layer {position} is {layer!r}; expected a module or a function")
@@ -43,16 +50,27 @@ class Sequential(Module):
     ) -> Array:
         given = {"src_mask": src_mask, "src_key_padding_mask": src_key_padding_mask, **others}
         given = {name: value for name, value in given.items() if value is not None}
-        if unused := [name for name in given if not _takes(self, name)]:
+        if unused := [
+            name for name in given if not any(_takes(layer, name) for layer in self._stacked())
+        ]:
             raise TypeError(f"{unused[0]} was given, but no layer of this Sequential takes it")
         # One generator for all, or a seed would give every layer the same dropout masks.
-        given |= {"training": training, "rng": None if rng is None else generator(rng)}
+        given |= {"training": training, "rng": None if rng is None else calls.stream(rng)}
         unset = {"training": training is False, "rng": rng is None}
+        needed = [name for name in given if name != "rng" and not unset.get(name)]
         y: Any = x
-        for layer in self.layers:
+        for position, layer in enumerate(self._stacked()):
             names = [name for name in given if _takes(layer, name, named=unset.get(name, False))]
-            y = layer(y, **{name: given[name] for name in names})
+            withheld = [name for name in needed if name not in names]
+            with calls.withholding(withheld, f"layer {position} of a {type(self).__name__}"):
+                y = layer(y, **{name: given[name] for name in names})
         return y
+
+    def _stacked(self) -> Sequence[Callable[..., Array]]:
+        return self.layers
+
+    def _needs(self, keyword: str) -> bool:
+        return any(isinstance(layer, Module) and layer._needs(keyword) for layer in self._stacked())
 
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(self.layers[index]) if isinstance(index, slice) else self.layers[index]
@@ -67,7 +85,7 @@ class Sequential(Module):
 
     def output_shape(self, shape: Sequence[int | None]) -> Shape:
         shape = checked_shape(shape)
-        for position, layer in enumerate(self.layers):
+        for position, layer in enumerate(self._stacked()):
             module = layer if isinstance(layer, Module) else _Function(layer)
             try:
                 shape = module.output_shape(shape)
@@ -85,8 +103,9 @@ class _Function(Module):
 
 def _takes(layer: Callable[..., Array], keyword: str, named: bool = False) -> bool:
     """With `named`, a module's **kwargs do not count."""
-    if isinstance(layer, Sequential):
-        return any(_takes(inner, keyword, named) for inner in layer.layers)
+    layer = getval(layer)  # its signature needs no tracing
+    if isinstance(layer, Sequential) and type(layer).__call__ is Sequential.__call__:
+        return any(_takes(inner, keyword, named) for inner in layer._stacked())
     if isinstance(layer, functools.partial):
         return keyword not in layer.keywords and _takes(layer.func, keyword, named)
     function = (

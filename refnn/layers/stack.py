@@ -1,9 +1,9 @@
 """A stack of encoder layers with a final norm, which pre-norm models need."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from numpy.typing import ArrayLike
-
+from refnn.core import tree
 from refnn.core.arrays import Array
 from refnn.core.module import Module
 from refnn.layers.sequential import Sequential
@@ -18,7 +18,7 @@ class TransformerEncoder(Sequential):
 
     norm: Module | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         if not isinstance(self.layers, list | tuple):
             got = type(self.layers).__name__
             raise TypeError(f"layers is a {got}; expected a list, such as [layer] * 6")
@@ -26,11 +26,13 @@ class TransformerEncoder(Sequential):
             raise TypeError(
                 f"norm is {self.norm!r}; expected a module such as LayerNorm(), or None"
             )
-        Sequential(self.layers)  # checks each layer
+        super()._check_options()
+        if len(set(map(id, self.layers))) < len(self.layers):  # as PyTorch clones its layer
+            copies = (tree.rebuilt(x) if isinstance(x, Module) else x for x in self.layers)
+            vars(self)["layers"] = tuple(copies)
 
-    def __call__(self, x: ArrayLike, *args: Any, **kwargs: Any) -> Array:
-        y = super().__call__(x, *args, **kwargs)
-        return y if self.norm is None else self.norm(y)
+    def _stacked(self) -> Sequence[Callable[..., Array]]:
+        return self.layers if self.norm is None else (*self.layers, self.norm)
 
     def __getitem__(self, index: int | slice) -> Any:
         """A slice that has the last layer has the norm too."""

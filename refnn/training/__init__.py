@@ -1,7 +1,17 @@
-"""What a small model needs beside the layers: an embedding, a loss and two optimisers."""
+"""What a small model needs beside the layers: an embedding, pooling, a loss and optimisers."""
 
 from refnn.training.embedding import Embedding
 from refnn.training.loss import cross_entropy
-from refnn.training.optimizers import adamw, sgd
+from refnn.training.optimizers import adamw, clip_by_global_norm, sgd
+from refnn.training.pooling import masked_mean
+from refnn.training.vectors import flatten
 
-__all__ = ["Embedding", "adamw", "cross_entropy", "sgd"]
+__all__ = [
+    "Embedding",
+    "adamw",
+    "clip_by_global_norm",
+    "cross_entropy",
+    "flatten",
+    "masked_mean",
+    "sgd",
+]

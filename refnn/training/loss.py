@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike
 
 from refnn.core.arrays import Array, is_float, real_array
 from refnn.core.pairs import differentiable
+from refnn.execution.tracing import cast
 from refnn.kernels.cross_entropy import cross_entropy_backward, cross_entropy_forward
-from refnn.kernels.traceable import cast
 from refnn.training.indices import checked_indices
 
 _cross_entropy = differentiable(cross_entropy_forward, cross_entropy_backward)

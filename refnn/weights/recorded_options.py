@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from refnn.core.module import Module
+from refnn.core.names import printable
+from refnn.layers.initializers import normal, uniform
 
-# `init` alone reads the first three, so they cannot change what loaded weights compute.
-_NOT_RECORDED = ("param_dtype", "kernel_init", "bias_init", "_weights")
+# None of these can change what loaded weights compute.
+_NOT_RECORDED = ("param_dtype", "kernel_init", "weight_init", "bias_init", "_frozen", "_local")
 _UNKNOWN = "(cannot be compared)"
 
 
@@ -27,11 +29,13 @@ def require_same_options(
     own = options_of(template)
     differences, unknown = [], []
     for name in sorted(saved.keys() | own.keys()):
-        if any(f".{ignored}." in f".{name}." for ignored in ignore):
+        if any(f".{ignored}." in f".{name}." for ignored in (*ignore, *_NOT_RECORDED)):
             continue
         there, here = saved.get(name), own.get(name)
         if there != here:
-            differences.append(f"\n  {name} is {there} in the file and {here} in the template")
+            differences.append(
+                "\n  " + printable(f"{name} is {there} in the file and {here} in the template")
+            )
         elif here == _UNKNOWN:
             unknown.append(name)
     if differences:
@@ -51,9 +55,8 @@ def _described(value: Any, prefix: str) -> Iterator[tuple[str, str]]:
     entries: Any
     if isinstance(value, Module):
         yield prefix + "class", type(value).__name__
-        names = [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
-        skipped = (*_NOT_RECORDED, *value._declared)
-        entries = [(name, getattr(value, name)) for name in names if name not in skipped]
+        names = [field.name for field in dataclasses.fields(value)]
+        entries = [(n, vars(value).get(n)) for n in names if n not in _NOT_RECORDED]
     elif isinstance(value, functools.partial):
         entries = [("function", value.func), *enumerate(value.args), *value.keywords.items()]
     elif isinstance(value, dict):
@@ -72,6 +75,8 @@ def _as_text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         digest = hashlib.sha256(value.tobytes()).hexdigest()[:16]
         return f"{value.dtype}{list(value.shape)} with digest {digest}"
+    if isinstance(value, normal | uniform):  # as format version 1 has them
+        return _UNKNOWN
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, np.generic):

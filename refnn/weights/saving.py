@@ -7,14 +7,16 @@ the state's names start with "optimizer/". The metadata holds the version and th
 import json
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
-from refnn.core.arrays import Arrays, real_array
-from refnn.core.files import FilePath, read_metadata, read_tensors, write_tensors
+from refnn.core.arrays import Arrays, own_parameter, real_array
 from refnn.core.module import Module
-from refnn.core.names import below
+from refnn.core.names import below, printable
+from refnn.weights.files import FilePath, read_metadata, read_names, read_tensors, write_tensors
 from refnn.weights.foreign import complete_parameters, filled, from_mapping, selected
 from refnn.weights.recorded_options import options_of, require_same_options
+from refnn.weights.shards import tensor_files
 
 Model = TypeVar("Model", bound=Module)
 
@@ -56,8 +58,9 @@ def load(
 ) -> Model:
     """A module like `template`, with the weights of `source` in their own dtype.
 
-    `source` is a safetensors file, a PyTorch state dict or a Flax tree. `template` gives the
-    options, which weights cannot reveal, and need not have parameters. With `prefix`, only the
+    `source` is a safetensors file, an index of shards, a folder with either, a PyTorch state dict
+    or a Flax tree. `template` gives the options,
+    which weights cannot reveal, and need not have parameters. With `prefix`, only the
     names that start with it are read.
 
     A file from `save` also records options, and the template's must be the same, but for those
@@ -74,20 +77,31 @@ def load(
             f"source is a {type(source).__name__}; expected a path, or a mapping of arrays "
             "such as a state_dict()"
         )
-    options = _saved_options(source)
-    arrays = {n: x for n, x in read_tensors(source)[0].items() if not n.startswith(_STATE)}
-    module = filled(template, selected(arrays, prefix), prefix)
+    files = tensor_files(source)
+    by_file: dict[Path, list[str]] = {}
+    for name in selected([name for name in files if not name.startswith(_STATE)], prefix):
+        by_file.setdefault(files[name], []).append(name)
+    options = _saved_options(next(iter(by_file or files.values()), source))
+    arrays: Arrays = {}
+    for path, names in by_file.items():
+        found = read_tensors(path, names=names)[0]
+        # One at a time, so that each is freed as soon as it is copied.
+        arrays |= {n.removeprefix(prefix): own_parameter(found.pop(n), n) for n in names}
+    module = filled(template, arrays, prefix)
     if options is not None:
         ignored = [ignore] if isinstance(ignore, str) else ignore
         own = {n.removeprefix(prefix): text for n, text in options.items() if n.startswith(prefix)}
-        if own or not prefix:  # a part of a built-in layer has none on record
-            require_same_options(own, template, ignored, source)
+        if "class" in own or not prefix:  # a part of a built-in layer has none on record
+            require_same_options(own, module, ignored, source)
     return module
 
 
 def load_state(path: FilePath) -> Arrays:
     """The optimiser's state that `save` put beside a module."""
-    state = {} if _saved_options(path) is None else below(_STATE, read_tensors(path)[0])
+    names = [name for name in read_names(path) if name.startswith(_STATE)]
+    state = (
+        {} if _saved_options(path) is None else below(_STATE, read_tensors(path, names=names)[0])
+    )
     if not state and _EMPTY_STATE not in read_metadata(path):
         raise ValueError(f"{path} holds no optimiser state; expected save(path, module, state)")
     return state
@@ -112,8 +126,8 @@ def _saved_options(path: FilePath) -> dict[str, str] | None:
         return None
     if metadata[_VERSION] != str(FORMAT_VERSION):
         raise ValueError(
-            f"{path} has format version {metadata[_VERSION]}; expected {FORMAT_VERSION}. "
-            "A newer file needs a newer refnn."
+            f"{path} has format version {printable(metadata[_VERSION])}; "
+            f"expected {FORMAT_VERSION}. A newer file needs a newer refnn."
         )
     try:
         return dict(json.loads(metadata[_OPTIONS]).items())

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from refnn.conformance import EncoderConfig, read_case, replay, write_case
 from refnn.conformance.case_file import MOST_BYTES, parse_metadata
 from refnn.conformance.formats import DTYPES
-from refnn.core.files import read_tensors, write_tensors
+from refnn.weights.files import read_tensors, write_tensors
 from tests.conformance.samples import JSON_VALUES, dense_case, encoder_case
 
 STORED = Path(__file__).with_name("version-1.safetensors")

@@ -112,7 +112,7 @@ def test_gradients_and_bfloat16_cross_the_protocol(tmp_path):
 import sys
 from refnn.backends.numpy import Numpy
 from refnn.conformance import read_case
-from refnn.core.files import write_tensors
+from refnn.weights.files import write_tensors
 
 print('ready {"protocol": 1, "functions": ["dense_backward"]}', flush=True)
 for line in sys.stdin:

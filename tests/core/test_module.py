@@ -56,11 +56,16 @@ def test_init_infers_sizes_through_a_composite():
         assert model.output_shape((None, 7, 5)) == (None, 7, 2)
 
 
-def test_init_fills_gaps_or_else_draws_everything_again():
+def test_init_fills_gaps_and_never_replaces():
     grown = dataclasses.replace(NET, heads=BLANK.heads).init(X, rng=0)
     assert (grown.first, grown.blocks) == (NET.first, NET.blocks)
     assert grown(X).shape == (2, 3, 2)
-    assert NET.init(X, rng=0) == BLANK.init(X, rng=0)
+    assert NET.init(X, rng=0) == NET
+    assert NET.first.init(X, rng=0) == NET.first
+    assert NET.reset() == BLANK
+    half = dataclasses.replace(NET.first, bias=None).init(X, rng=0)
+    assert_same(half.weight, NET.first.weight)
+    assert half.bias.shape == (4,)
 
 
 def test_init_reaches_a_module_that_is_never_called():
@@ -143,10 +148,6 @@ def test_a_model_trains_beside_a_part_that_init_skipped():
     assert stepped.first != model.first
 
 
-def linear_with(**members):
-    return type("Extended", (refnn.Linear,), members)
-
-
 def table(rows):
     class Table(refnn.Module):
         rows: np.ndarray = refnn.Parameter((3,), initializers.ones)
@@ -157,8 +158,6 @@ def table(rows):
 scaled = refnn.differentiable(lambda x, k: (x * k, k), lambda k, dy: dy * k)
 
 ERRORS = {
-    "adds a Parameter": lambda: linear_with(__annotations__={"g": refnn.Parameter}, g=None),
-    "hold the layer in a field": lambda: linear_with(__call__=lambda self, x: x),
     "misshapen: rows": lambda: table([1.0]),
     "The width is inferred": lambda: refnn.LayerNorm(8),
     "keyword argument 'seed'": lambda: refnn.Linear(2).init(X, seed=0),

@@ -38,6 +38,23 @@ def test_its_python_runs(page, tmp_path):
         assert run.returncode == 0, run.stdout
 
 
+def test_the_examples_pass_mypy(tmp_path):
+    pytest.importorskip("mypy")
+    for page in filter(code_of, PAGES):
+        (tmp_path / f"{page.stem.replace('-', '_')}.py").write_text(
+            "\n".join(code_of(page)), "utf-8"
+        )
+    config = tmp_path / "mypy.ini"
+    skipped = ",".join(f"{name}.*" for name in FRAMEWORKS)
+    config.write_text(
+        f"[mypy]\nignore_missing_imports = True\nfollow_imports = silent\nmypy_path = {ROOT}\n"
+        f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--config-file", config, "."]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
 @each_page
 def test_its_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`|\$.*?\$", "", page.read_text("utf-8"), flags=re.DOTALL)

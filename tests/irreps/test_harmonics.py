@@ -4,9 +4,15 @@ import autograd
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import sph_harm_y
+from scipy import special
 
 from refnn.irreps import blocks, spherical_harmonics
+
+
+def sph_harm_y(degree, m, polar, azimuth):
+    if hasattr(special, "sph_harm_y"):  # from SciPy 1.15
+        return special.sph_harm_y(degree, m, polar, azimuth)
+    return special.sph_harm(m, degree, azimuth, polar)
 
 
 def scipy_harmonics(v, max_degree):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from refnn.core.files import read_metadata, read_tensors, write_atomically, write_tensors
+from refnn.weights.files import read_metadata, read_tensors, write_atomically, write_tensors
 
 GRID = np.arange(12.0).reshape(3, 4)
 ARRAYS = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import refnn
-from refnn.core.files import read_tensors, write_tensors
+from refnn.weights.files import read_tensors, write_tensors
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
 LAYER = refnn.TransformerEncoderLayer(nhead=2, dim_feedforward=6)

@@ -4,10 +4,10 @@ import math
 
 from refnn.conformance.deviations.tools import derived, deviation
 from refnn.conformance.reference import Setup
+from refnn.execution.tracing import normal_cdf
 from refnn.irreps import sigmoid
 from refnn.kernels.activations import ACTIVATIONS
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import normal_cdf
 
 
 def replace_gelu(setup: Setup, step: Step) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from refnn.conformance.deviations.tools import after, before, derived, deviation
 from refnn.conformance.reference import Setup
 from refnn.core.arrays import Array
-from refnn.kernels.traceable import constant, row_sum
+from refnn.execution.tracing import constant, row_sum
 
 
 def _sizes(setup: Setup) -> tuple[int, int]:

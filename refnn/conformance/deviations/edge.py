@@ -10,7 +10,8 @@ from refnn.conformance.deviations.layer_norm import reform
 from refnn.conformance.deviations.tools import after, change
 from refnn.conformance.reference import Setup
 from refnn.core.arrays import Array, Arrays
-from refnn.kernels.traceable import constant, replace
+from refnn.execution.tracing import constant, replace
+from refnn.kernels.attention import ATTENTION
 
 deviation = functools.partial(tools.deviation, shows_in="edge")
 
@@ -45,7 +46,7 @@ def padding_leaks(setup: Setup) -> None:
     case = setup.case
     if case.src_key_padding_mask is None or not case.x.size:
         return
-    length = case.x.shape[1]
+    length, setup.steps["attention"] = case.x.shape[1], ATTENTION
     others = causal_mask(length) & case.config.is_causal if case.src_mask is None else case.src_mask
     mask = (
         case.per_head(additive(others, float))

@@ -27,7 +27,7 @@ def attention_weights_detached(setup: Setup) -> None:
 @deviation("a softmax gradient of p dp, without the term − p Σ p dp")
 def softmax_gradient_without_sum(setup: Setup) -> None:
     step = setup.steps["softmax"]
-    setup.steps["softmax"] = Step(step.forward, lambda s, dp, mean: step.backward(s, dp, 0 * mean))
+    setup.steps["softmax"] = Step(lambda s: (step.forward(s)[0],) * 2, lambda p, dp: p * dp)
 
 
 @deviation("1 / √d missing from the gradients of queries and keys")

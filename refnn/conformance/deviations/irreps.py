@@ -12,9 +12,9 @@ from refnn.conformance.deviations import tools
 from refnn.conformance.deviations.tools import tie
 from refnn.conformance.reference import Setup
 from refnn.core.arrays import Array, Arrays
+from refnn.execution.tracing import put
 from refnn.irreps import Block, blocks, layout_of
 from refnn.kernels.steps import Step
-from refnn.kernels.traceable import put
 
 deviation = functools.partial(tools.deviation, layer="dense")
 BIAS = "0+.bias"

@@ -7,7 +7,7 @@ import numpy as np
 from refnn.conformance.deviations.tools import before, change, derived, deviation, tie
 from refnn.conformance.reference import Setup
 from refnn.core.arrays import Array
-from refnn.kernels.traceable import constant, row_sum
+from refnn.execution.tracing import constant, row_sum
 
 NORMS = ("norm1", "norm2")
 

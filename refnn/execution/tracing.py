@@ -59,19 +59,22 @@ def row_dot(a: Array, b: Array) -> Array:
     return np.vecdot(a, b)[..., None]
 
 
+def unit_of_extreme_rows(x: Array, std: Array, eps: float) -> Array | None:
+    """A power of two near each row's size where std² is out of range, and 1 elsewhere; or None."""
+    std = np.asarray(constant(std))
+    least = 1e-150 if std.itemsize == 8 else 1e-15
+    if std.max(initial=0) < np.inf and (eps > least**2 or std.min(initial=1) > least):
+        return None
+    size = np.abs(np.asarray(constant(x))).max(-1, keepdims=True)
+    is_extreme = (std <= least) | (~(std < np.inf) & (size > 1 / least))
+    return np.ldexp(np.ones_like(std), np.where(is_extreme, np.frexp(size)[1] - 1, 0))
+
+
 def put(target: Array, index: Index, part: Array) -> Array:
     """`target[index] = part`, for a `target` that the caller owns. Use the result."""
     if is_traced(target) or is_traced(part):
         return replace(target, index) + _among_zeros(part, index, target.shape)
     target[index] = part
-    return target
-
-
-def put_product(target: Array, index: Index, a: Array, b: Array) -> Array:
-    """`put(target, index, a @ b)`, without the copy."""
-    if is_traced(target) or is_traced(a) or is_traced(b):
-        return put(target, index, a @ b)
-    np.matmul(a, b, out=target[index])
     return target
 
 
@@ -97,6 +100,16 @@ _cast = primitive(cast)
 
 
 @primitive
+def add_rows(rows: Array, indices: Array, count: int) -> Array:
+    """`total[indices] += rows` on `count` rows of zeros, where a repeated index adds each time."""
+    # In half precision, the sum for a frequent index would soon stop growing.
+    working = np.promote_types(rows.dtype, np.float32)
+    total = np.zeros((count, *rows.shape[indices.ndim :]), working)
+    np.add.at(total, indices, cast(rows, working))
+    return cast(total, rows.dtype)
+
+
+@primitive
 def replace(x: Array, where: Index, value: Array | float = 0.0) -> Array:
     """A copy of `x` with `x[where] = value`. Unlike a product with zero, this removes NaN."""
     x = x.copy()
@@ -118,6 +131,13 @@ def normal_cdf(x: Array) -> Array:
     return ndtr(x)
 
 
+@primitive
+def logistic(x: Array) -> Array:
+    """1 / (1 + exp(−x)), whose derivative autograd would make NaN where exp overflows."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
 def normal_pdf(x: Array) -> Array:
     """φ(x) = Φ'(x)."""
     return np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
@@ -127,9 +147,13 @@ defvjp(_among_zeros, lambda _, part, index, shape: lambda g: g[index])
 def_linear(_among_zeros)
 defvjp(_cast, lambda _, x, dtype: lambda g: cast(g, np.asarray(constant(x)).dtype))
 def_linear(_cast)
+defvjp(add_rows, lambda _, rows, indices, count: lambda g: g[indices])
+def_linear(add_rows)
 defvjp(replace, lambda _, x, where, value=0.0: lambda g: replace(g, where))
 defjvp(replace, lambda g, _, x, where, value=0.0: replace(g, where))
 defvjp(positive_part, lambda _, x: lambda g: g * (x > 0))
 defjvp(positive_part, lambda g, _, x: g * (x > 0))
 defvjp(normal_cdf, lambda _, x: lambda g: g * normal_pdf(x))
 defjvp(normal_cdf, lambda g, _, x: g * normal_pdf(x))
+defvjp(logistic, lambda s, x: lambda g: g * s * logistic(-x))
+defjvp(logistic, lambda g, s, x: g * s * logistic(-x))

@@ -4,18 +4,14 @@ A block names the slice of each input that it reads and the slice of the output 
 The backward pass mirrors that: each block's gradients add into the slices that it read.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnn.kernels.threads import map_blocks
-from refnn.kernels.traceable import Array, Arrays, Index, accumulate, put
-
-# glibc gives large freed arrays back to the system, and faulting their pages in again takes up
-# to a third of a backward pass. Once it has seen an array of this size freed, it keeps up to
-# twice as much for reuse. The pages are never touched, so this costs nothing.
-np.empty(31 * 2**20, np.uint8)
+from refnn.execution.threads import map_blocks
+from refnn.execution.tracing import Array, Arrays, Index, accumulate, put
 
 
 class Block(NamedTuple):
@@ -27,13 +23,13 @@ class Block(NamedTuple):
 class Blocked(NamedTuple):
     """A kernel and the blocks to run it on."""
 
-    forward: Callable[[Arrays, int, bool], tuple[Array, Any]]  # (inputs, block number, keep)
+    forward: Callable[[Arrays, int], tuple[Array, Any]]  # of the inputs and the block's number
     arrays: Arrays
     blocks: Sequence[Block]
 
-    def run(self, block: Block, keep: bool) -> tuple[Array, Any]:
+    def run(self, block: Block) -> tuple[Array, Any]:
         sliced = {name: self.arrays[name][index] for name, index in block.reads.items()}
-        return self.forward(self.arrays | sliced, block.number, keep)
+        return self.forward(self.arrays | sliced, block.number)
 
 
 def even_slices(size: int, at_most: int) -> list[slice]:
@@ -42,16 +38,30 @@ def even_slices(size: int, at_most: int) -> list[slice]:
     return [slice(size * n // count, size * (n + 1) // count) for n in range(count)]
 
 
+def batch_blocks(batched: Sequence[str], size: int, at_most: int) -> list[Block]:
+    """Cut the output and the `batched` inputs along their first axis; no blocks if one would do."""
+    parts = even_slices(size, at_most) if size > max(at_most, 1) else []
+    return [Block(n, dict.fromkeys(batched, part), part) for n, part in enumerate(parts)]
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc gives large freed arrays back to the system, and faulting their pages in again takes up
+    to a third of a backward pass. Once it has seen an array of this size freed, it keeps up to
+    twice as much for reuse. The pages are never touched, so this costs nothing.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def blocked_forward(job: Blocked, y: Array, keep: bool) -> tuple[Array, list[Any]]:
     """Fill `y`. Without `keep`, a backward pass runs each block's forward again."""
 
     def run(block: Block) -> tuple[Array, Any]:
-        part, saved = job.run(block, keep)
+        part, saved = job.run(block)
         return part, saved if keep else None
 
     kept = []
-    results = map_blocks(run, job.blocks)
-    for block, (part, saved) in zip(job.blocks, results, strict=True):
+    for block, (part, saved) in zip(job.blocks, map_blocks(run, job.blocks), strict=True):
         y = put(y, block.writes, part)
         kept.append(saved)
     return y, kept
@@ -61,21 +71,16 @@ def blocked_backward(
     job: Blocked, kept: list[Any], dy: Array, backward: Callable[[Any, Array], Arrays]
 ) -> Arrays:
     def run(block: Block) -> Arrays:
-        saved = kept[block.number] or job.run(block, True)[1]
-        return backward(saved, dy[block.writes])
+        return backward(kept[block.number] or job.run(block)[1], dy[block.writes])
 
     grads: Arrays = {}
-    results = map_blocks(run, job.blocks)
-    for block, parts in zip(job.blocks, results, strict=True):
+    for block, parts in zip(job.blocks, map_blocks(run, job.blocks), strict=True):
         for name, part in parts.items():
             if part is None:
                 continue
             if name in grads:
                 grads[name] = accumulate(grads[name], block.reads.get(name, ...), part)
-            elif name in block.reads:
-                grads[name] = put(
-                    np.zeros(job.arrays[name].shape, dy.dtype), block.reads[name], part
-                )
             else:
-                grads[name] = part
+                zeros = np.zeros(job.arrays[name].shape, dy.dtype)
+                grads[name] = put(zeros, block.reads.get(name, ...), part)
     return grads

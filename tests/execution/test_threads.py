@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from refnn.kernels import linear, threads
-from refnn.kernels.threads import cores_for, map_blocks
-from tests.layers.helpers import assert_close, assert_same, encoder_case, silu
+from refnn.execution import threads
+from refnn.execution.threads import cores_for, map_blocks
+from refnn.kernels import linear
+from tests.layers.helpers import assert_same, encoder_case, silu
 
 
 def blas_threads():
@@ -53,7 +54,7 @@ def test_results_do_not_depend_on_the_thread_count(shape):
 def test_only_built_in_steps_run_on_other_threads(callers):
     case = encoder_case((130, 8, 64))
     case.options(activation=silu).results()
-    case._replace(layer=case.layer.with_steps({})).results()
+    case._replace(layer=case.layer.with_steps(case.layer.steps, local=True)).results()
     assert callers == {threading.current_thread()}
     case.results()
     assert len(callers) > 1
@@ -77,4 +78,4 @@ def test_concurrent_callers():
     case = encoder_case((130, 8, 64)).given(training=True, rng=0)
     with ThreadPoolExecutor(3) as pool:
         for results in pool.map(lambda _: case.results(), range(6)):
-            assert_close(results, case.results())
+            assert_same(results, case.results())

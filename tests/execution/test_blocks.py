@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import refnn
+from refnn.execution.blocks import even_slices
 from refnn.kernels.attention import ATTENTION
-from refnn.kernels.blocks import even_slices
 from refnn.kernels.dropout import DROPOUT
 from refnn.kernels.steps import Step
 from tests.layers.helpers import assert_close, assert_same, encoder_case, finite_difference
@@ -20,6 +20,7 @@ SHAPES = {
     "queries, recomputed": (1, 530, 8),
     "sequences and queries": (2, 520, 64),
 }
+SAME = {"dropout1": DROPOUT}
 shapes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
@@ -39,7 +40,9 @@ def test_the_shapes_are_blocked_and_each_block_has_its_own_dropout(shape):
         return x, None
 
     layer, x = encoder_case(shape)[:2]
-    layer.with_steps({"attention_dropout": Step(spy, DROPOUT.backward)})(x, training=True, rng=0)
+    layer.with_steps({"attention_dropout": Step(spy, DROPOUT.backward)}, local=True)(
+        x, training=True, rng=0
+    )
     assert len(set(seeds)) == len(seeds) > 1
 
 
@@ -110,7 +113,9 @@ def test_memory_is_linear_in_the_length():
     def peak(length):
         case = encoder_case((1, length, 32), "causal", "bool", nhead=1)
         # One thread, so that the peak does not depend on the number of cores.
-        case = case._replace(layer=case.layer.with_steps({})).given(training=True, rng=0)
+        case = case._replace(layer=case.layer.with_steps(SAME, local=True)).given(
+            training=True, rng=0
+        )
         return memory(case.results)[1]
 
     short, long = peak(1024), peak(4096)
@@ -120,7 +125,7 @@ def test_memory_is_linear_in_the_length():
 
 def test_a_plain_call_keeps_nothing():
     x = np.ones((64, 64, 64), np.float32)
-    layer = refnn.TransformerEncoderLayer(4, 256).init(x, 0).with_steps({})
+    layer = refnn.TransformerEncoderLayer(4, 256).init(x, 0).with_steps(SAME, local=True)
     layer(x)
     held, peak = memory(lambda: layer(x))
     assert held < 1.1 * x.nbytes
