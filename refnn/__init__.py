@@ -8,6 +8,7 @@ from refnn.core.module import Module
 from refnn.core.pairs import differentiable
 from refnn.core.parameter import Parameter
 from refnn.layers import initializers
+from refnn.layers.attention import attention
 from refnn.layers.encoder import TransformerEncoderLayer
 from refnn.layers.irrep_dense import IrrepDense
 from refnn.layers.parts import Activation, Dropout, LayerNorm, Linear
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
         masked_mean,
         sgd,
     )
-    from refnn.weights import load, load_state, save, to_flax
+    from refnn.weights import load, load_state, pretrained, save, to_flax
 
 __version__ = "0.2.0"
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "adamw",
+    "attention",
     "clip_by_global_norm",
     "cross_entropy",
     "differentiable",
@@ -52,6 +54,7 @@ __all__ = [
     "load",
     "load_state",
     "masked_mean",
+    "pretrained",
     "save",
     "sgd",
     "to_flax",
@@ -63,7 +66,7 @@ _HOMES = {
     "TransformerEncoder": "layers.stack",
     **dict.fromkeys(("Embedding", "adamw", "clip_by_global_norm", "cross_entropy"), "training"),
     **dict.fromkeys(("flatten", "masked_mean", "sgd"), "training"),
-    **dict.fromkeys(("load", "load_state", "save", "to_flax"), "weights"),
+    **dict.fromkeys(("load", "load_state", "pretrained", "save", "to_flax"), "weights"),
 }
 
 

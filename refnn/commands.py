@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import importlib.resources
 import importlib.util
+import inspect
 import json
 import shlex
 import sys
@@ -15,18 +17,35 @@ from rich.console import Console
 from rich.progress import Progress as Bar
 from rich.table import Table
 
+import refnn
 from refnn import conformance
-from refnn.conformance import picture, render
-from refnn.conformance.limits import Limits
-from refnn.conformance.loading import BUILT_IN, load_backend, names_of
-from refnn.conformance.program import TIMEOUT, Program
-from refnn.conformance.report import Report
+from refnn.conformance.calling.loading import BUILT_IN, load_backend, names_of
+from refnn.conformance.calling.program import TIMEOUT, Program
+from refnn.conformance.calling.subject import subjects_of
+from refnn.conformance.cases.formats import DTYPES
+from refnn.conformance.cases.limits import Limits
+from refnn.conformance.files.vectors import read_limits, read_manifest
+from refnn.conformance.reporting import picture, render
+from refnn.conformance.reporting.report import Report
 from refnn.conformance.runner import Progress
-from refnn.conformance.vectors import read_limits
-from refnn.core.names import printable
-from refnn.weights.files import write_atomically
+from refnn.conformance.targets import BUILT_IN_TARGETS, TARGETS, starters
+from refnn.core.names import below, printable
+from refnn.weights.files import read_tensors, write_atomically
 
 _REPORT_START = b'{\n "format": "refnn-report"'
+
+
+def new(arguments: Namespace) -> int:
+    if arguments.target not in BUILT_IN_TARGETS:
+        raise ValueError(
+            f"TARGET is {arguments.target!r}; expected one of {', '.join(BUILT_IN_TARGETS)}"
+        )
+    if not (name := arguments.file or f"my_{arguments.target}.py").endswith(".py"):
+        raise ValueError(f"FILE is {name}; expected a name that ends in .py")
+    with open(name, "xb") as file:
+        file.write((importlib.resources.files(starters) / f"{arguments.target}.py").read_bytes())
+    print(printable(f"Wrote {name}. Check it with: refnn check {shlex.quote(name)}"))
+    return 0
 
 
 def check(arguments: Namespace) -> int:
@@ -34,12 +53,15 @@ def check(arguments: Namespace) -> int:
     with _backend(arguments) as (backend, names), _progress() as progress:
         report = conformance.check(
             backend,
-            arguments.dtype or _default_dtype(getattr(backend, "limits", None)),
+            arguments.dtype or _default_dtype([s.limits for s in subjects_of(backend).values()]),
             arguments.seed,
             arguments.fail_fast,
             strict=arguments.strict,
             effort=arguments.effort,
             only=arguments.only,
+            products=arguments.products,
+            expected_failures=arguments.expect_failure,
+            explore=arguments.explore,
             progress=progress,
         )
     return _finish(dataclasses.replace(report, **names), arguments)
@@ -48,7 +70,7 @@ def check(arguments: Namespace) -> int:
 def replay(arguments: Namespace) -> int:
     _check_outputs(arguments)
     with _backend(arguments) as (backend, names):
-        report = conformance.replay(backend, arguments.case)
+        report = conformance.replay(backend, arguments.case, arguments.products)
     return _finish(dataclasses.replace(report, **names), arguments)
 
 
@@ -57,32 +79,87 @@ def vectors(arguments: Namespace) -> int:
     with _progress() as progress:
         paths = conformance.write_vectors(
             arguments.folder,
-            arguments.dtype or _default_dtype(limits),
+            arguments.dtype
+            or _default_dtype(
+                [
+                    Limits(TARGETS[name], limits)
+                    for name in arguments.target or TARGETS
+                    if name in TARGETS
+                ]
+            ),
             arguments.seed,
             effort=arguments.effort,
-            layer=arguments.layer,
+            layer=arguments.target,
+            products=arguments.products,
             limits=limits,
             progress=progress,
         )
     megabytes = sum(path.stat().st_size for path in paths) / 1e6
     print(printable(f"Wrote {len(paths)} cases, {megabytes:.1f} MB, to {arguments.folder}"))
+    for note in read_manifest(Path(arguments.folder))["notes"]:
+        print(note)
     return 0
 
 
 def judge(arguments: Namespace) -> int:
     _check_outputs(arguments)
     with _progress() as progress:
-        report = conformance.judge_results(arguments.vectors, arguments.results, progress)
+        report = conformance.judge_results(
+            arguments.vectors, arguments.results, progress, arguments.products
+        )
     return _finish(report, arguments)
+
+
+def locate(arguments: Namespace) -> int:
+    _check_outputs(arguments)
+    arrays = read_tensors(arguments.dump)[0]
+    model = (
+        load_backend(arguments.model)
+        if ".py:" in arguments.model
+        else refnn.pretrained(arguments.model)
+    )
+    if not isinstance(model, refnn.Module):
+        raise ValueError(f"{arguments.model} is a {type(model).__name__}; expected a refnn module")
+    inputs, outputs = (
+        below("inputs.", arrays),
+        {n: x for n, x in arrays.items() if not n.startswith("inputs.")},
+    )
+    if "attention_mask" in inputs:  # as tokenizers give it
+        inputs["src_key_padding_mask"] = inputs.pop("attention_mask") == 0
+    first = next(iter(inspect.signature(model.__call__).parameters))
+    if first not in inputs:
+        raise ValueError(
+            f"{arguments.dump} has no array inputs.{first}, which is the model's input"
+        )
+    try:
+        location = conformance.locate(
+            outputs,
+            model,
+            inputs.pop(first),
+            dtype=arguments.dtype,
+            products=arguments.products,
+            **inputs,
+        )
+    except TypeError as error:
+        raise ValueError(f"the inputs in {arguments.dump} do not fit the model: {error}") from None
+    print(location)
+    if arguments.plot:
+        write_atomically(arguments.plot, picture.as_png(picture.location_figure(location)))
+        print(printable(f"Wrote {arguments.plot}"))
+    return 0 if location.passed else 1 if location.first else 2
 
 
 def listing(arguments: Namespace) -> int:
     tables: dict[str, list[tuple[str, ...]]] = {
+        "targets": [
+            (name, ", ".join(t.inputs), "limits: " + ", ".join(t.limit_keys))
+            for name, t in TARGETS.items()
+        ],
         "backends": [
             (name, f"extra: {e}" if e else "no extra") for name, (_, e) in BUILT_IN.items()
         ],
         "properties": [(p.name, p.level, p.statement) for p in conformance.PROPERTIES.values()],
-        "deviations": [(d.name, d.group, d.text) for d in conformance.CATALOGUE.values()],
+        "deviations": [(d.name, d.group, str(d)) for d in conformance.CATALOGUE.values()],
     }
     rows = tables[arguments.what]
     if not sys.stdout.isatty():
@@ -97,7 +174,9 @@ def listing(arguments: Namespace) -> int:
 
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
+    "new": new,
     "check": check,
+    "locate": locate,
     "replay": replay,
     "vectors": vectors,
     "judge": judge,
@@ -105,9 +184,13 @@ COMMANDS: dict[str, Callable[[Namespace], int]] = {
 }
 
 
-def _default_dtype(limits: Any) -> str:
-    dtypes = Limits(limits).allowed["dtype"]
-    return "float32" if "float32" in dtypes else dtypes[0]
+def _default_dtype(limits: list[Limits]) -> str:
+    allowed = (
+        dtype
+        for dtype in ("float32", *DTYPES)
+        if any(each.allows("dtype", dtype) for each in limits)
+    )
+    return next(allowed, "float32")
 
 
 @contextlib.contextmanager
@@ -117,14 +200,15 @@ def _backend(arguments: Namespace) -> Iterator[tuple[Any, dict[str, Any]]]:
         raise ValueError("expected either a BACKEND, such as numpy or my_port.py, or --program")
     options = {name: value for name in ("device", "inject") if (value := getattr(arguments, name))}
     flags = [f"--inject={name}" for name in arguments.inject or ()]
-    flags += [f"--device={arguments.device}"] * bool(arguments.device)
-    flags += [f"--timeout={arguments.timeout}"] * (arguments.timeout is not None)
+    flags += [
+        f"--{name}={value}"
+        for name in ("device", "timeout", "products")
+        if (value := getattr(arguments, name))
+    ]
     if arguments.inject and arguments.backend != "numpy":
         raise ValueError("--inject works with the backend numpy alone")
     if arguments.device and arguments.program:
         raise ValueError("--device goes with a BACKEND; give a program its options in its command")
-    if arguments.timeout is not None and not arguments.program:
-        raise ValueError("--timeout goes with --program")
     # What a backend prints must not land in a report that is piped.
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         if arguments.program is None:
@@ -154,7 +238,8 @@ def _progress() -> Iterator[Progress]:
 
 
 def _check_outputs(arguments: Namespace) -> None:
-    """Before the run, so that a mistake here does not cost its result."""
+    """Before the run, so that a mistake does not cost its result, nor an old result pass for it."""
+    arguments.json, arguments.save = (getattr(arguments, name, None) for name in ("json", "save"))
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs Matplotlib; install it with: pip install matplotlib")
     if arguments.plot and not arguments.plot.lower().endswith(".png"):
@@ -174,6 +259,8 @@ def _check_outputs(arguments: Namespace) -> None:
             raise ValueError(
                 f"--{flag} {name} exists, and refnn did not write it; choose another name"
             )
+        if path.exists():
+            path.write_bytes(b"") if path.is_symlink() else path.unlink()
 
 
 def _is_empty_or_marked(path: Path, mark: bytes) -> bool:
@@ -186,9 +273,9 @@ def _finish(report: Report, arguments: Namespace) -> int:
     piped = arguments.json == "-"
     console = Console(stderr=piped)
     if console.is_terminal:
-        render.show(report, console)
+        render.show(report, console, arguments.table)
     else:
-        print(report, file=console.file)
+        print(render.as_text(report, arguments.table), file=console.file)
     if arguments.json:
         text = json.dumps({"format": "refnn-report", **report.to_json()}, indent=1)
         print(text) if piped else write_atomically(arguments.json, text.encode() + b"\n")
@@ -201,7 +288,7 @@ def _finish(report: Report, arguments: Namespace) -> int:
         conformance.write_case(written[-1], example.case, notes={"property": example.property})
     drawable = sorted((f for f in report.findings if f.example.ratios), key=lambda f: f.level)
     if arguments.plot and drawable:
-        write_atomically(arguments.plot, picture.error_png(drawable[0]))
+        write_atomically(arguments.plot, picture.as_png(picture.error_figure(drawable[0])))
         written.append(arguments.plot)
     elif arguments.plot:
         print("No picture: no finding has wrong values.", file=console.file)

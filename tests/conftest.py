@@ -5,6 +5,11 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Whole runs of the kit, other processes, frameworks and notebooks.
+SLOW = [f"tests/{folder}/*" for folder in ("conformance", "backends", "docs", "ports")]
+SLOW += ["test_cli.py", "test_supervision.py", "test_bert.py", "test_peers.py", "test_e3x.py"]
+QUICK = ["test_assertions.py", "test_any_reference.py", "test_case_file.py", "test_locate.py"]
+
 settings.register_profile(
     "repeatable",
     derandomize=True,
@@ -31,3 +36,11 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _refusing_skips((yield))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.match(pattern) for pattern in SLOW) and not any(
+            map(item.path.match, QUICK)
+        ):
+            item.add_marker(pytest.mark.slow)

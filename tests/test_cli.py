@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from refnn.cli import main
-from refnn.conformance import CATALOGUE, PROPERTIES
-from refnn.conformance.loading import BUILT_IN
+from refnn.conformance import CATALOGUE, PROPERTIES, TARGETS
+from refnn.conformance.calling.loading import BUILT_IN
 
 QUICK = "--effort 0.02 --only dense.output"
 FAULTY = f"check numpy --inject bias_on_vectors {QUICK}"
@@ -21,12 +21,12 @@ def dense_forward(case):
 
 
 @pytest.fixture
-def refnn(tmp_path, monkeypatch, capsys):
+def refnn(tmp_path, monkeypatch, capfd):
     """Runs a command in an empty folder. It returns the status, the output and the errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.delenv("FORCE_COLOR", raising=False)
-    return lambda command: (main(shlex.split(command)), *capsys.readouterr())
+    return lambda command: (main(shlex.split(command)), *capfd.readouterr())
 
 
 def test_a_pass_prints_plain_text_and_leaves_nothing(refnn, tmp_path):
@@ -41,7 +41,7 @@ def test_a_pass_prints_plain_text_and_leaves_nothing(refnn, tmp_path):
 def test_the_printed_command_and_the_saved_file_replay(refnn, tmp_path):
     status, out, _ = refnn(f"{FAULTY} --save 'cas ratés'")
     assert status == 1
-    *_, detail, command = out.partition("\n\nFAILED")[0].splitlines()
+    *_, detail, command = out.partition("\n\ndense: failed")[0].splitlines()
     (path,) = (tmp_path / "cas ratés").iterdir()
     saved = shlex.quote(str(path))
     for again in (
@@ -64,9 +64,8 @@ def test_json_is_alone_on_standard_output(refnn, tmp_path):
 def test_a_backends_text_stays_text_on_a_terminal(refnn, tmp_path, monkeypatch):
     (tmp_path / "port.py").write_text(LOUD_PORT)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    for stream in (sys.stdout, sys.stderr):
-        monkeypatch.setattr(stream, "isatty", lambda: True)
     out = refnn(f"check port.py {QUICK}")[1]
     assert "\x1b[1" in out
     assert r"[red]x[/bold] \x1b[2J :smile:" in out
@@ -102,7 +101,12 @@ def test_nothing_checked_is_status_2(refnn, tmp_path):
 
 @pytest.mark.parametrize(
     ("what", "names"),
-    [("backends", BUILT_IN), ("properties", PROPERTIES), ("deviations", CATALOGUE)],
+    [
+        ("targets", TARGETS),
+        ("backends", BUILT_IN),
+        ("properties", PROPERTIES),
+        ("deviations", CATALOGUE),
+    ],
 )
 def test_a_piped_list_has_a_line_for_each_name(refnn, what, names):
     assert [line.split("\t")[0] for line in refnn(f"list {what}")[1].splitlines()] == list(names)
@@ -119,7 +123,9 @@ def test_a_piped_list_has_a_line_for_each_name(refnn, what, names):
         ("check numpy --effort nan", "effort"),
         ("check numpy --only x", "no property"),
         ("check numpy --inject x", "no deviation"),
-        ("check numpy --timeout 3", "--program"),
+        ("check numpy --products int8", "products"),
+        ("new atention", "expected one of"),
+        ("locate absent absent", "absent"),
         ("check torch --inject gelu_tanh", "numpy alone"),
         ("check numpy --json absent/report.json", "does not exist"),
         ("check numpy --plot error.pdf", "--plot"),
@@ -148,3 +154,12 @@ def test_help_loads_neither_the_kit_nor_a_framework():
     assert "--program" in run.stdout
     assert "refnn.cli" in loaded
     assert not loaded & {"refnn.conformance", "torch", "jax", "matplotlib", "hypothesis"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_starter_passes_as_it_stands_and_replaces_no_file(refnn, target):
+    assert refnn(f"new {target}")[0] == 0
+    status, out, _ = refnn(f"check my_{target}.py --effort 0.05 --dtype float16 --table")
+    assert status == 0, out
+    assert f"{target}.output" in out
+    assert refnn(f"new {target}")[0] == 2

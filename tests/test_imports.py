@@ -8,11 +8,12 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "refnn"
 BASE = {"kernels", "execution", "irreps", "core"}
 MAY_IMPORT = {
-    **dict.fromkeys(("kernels", "irreps", "core"), frozenset()),
+    **dict.fromkeys(("kernels", "irreps", "core", "supervision"), frozenset()),
     "execution": {"kernels"},
     "layers": BASE,
-    **dict.fromkeys(("training", "weights", "plot"), BASE | {"layers"}),
-    "conformance": BASE | {"layers", "weights"},
+    **dict.fromkeys(("training", "plot"), BASE | {"layers"}),
+    "weights": BASE | {"layers", "training"},
+    "conformance": BASE | {"layers", "weights", "supervision"},
     "backends": BASE | {"layers", "weights", "conformance"},
 }
 FRAMEWORKS = {"torch", "jax", "flax", "e3x", "e3nn", "mlx", "onnx", "onnxruntime"}
@@ -38,7 +39,7 @@ def test_every_part_has_a_rule():
 def test_a_part_imports_only_what_lies_below_it(part):
     paths = [*PACKAGE.glob(f"{part}/**/*.py"), *PACKAGE.glob(f"{part}.py")]
     assert paths
-    for path in paths:
+    for path in (path for path in paths if "starters" not in path.parts):  # a user's files
         for first, *rest in imports(path):
             assert first not in FRAMEWORKS or part == "backends", path
             if first == "refnn" and rest[:2] != ["execution", "tracing"]:

@@ -10,7 +10,7 @@ import torch
 from e3nn import o3
 
 from refnn.backends.torch import checked_device, to_tensor
-from refnn.conformance.case import Case
+from refnn.conformance.cases.case import Case
 from refnn.core.arrays import Array, Arrays
 from refnn.irreps import blocks, layout_of
 from refnn.weights.foreign import as_numpy

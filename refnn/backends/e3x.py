@@ -7,7 +7,7 @@ import e3x
 import jax
 import numpy as np
 
-from refnn.conformance.case import Case
+from refnn.conformance.cases.case import Case
 from refnn.core.arrays import Array, Arrays
 from refnn.layers.irrep_dense import IrrepDense
 from refnn.weights.foreign import from_mapping, to_flax

@@ -9,16 +9,17 @@ import jax
 import numpy as np
 
 from refnn.backends.masks import four_dimensional, merged
-from refnn.conformance.case import Case
-from refnn.conformance.limits import WIDEST
+from refnn.conformance.cases.case import Case
+from refnn.conformance.targets import WIDEST
 from refnn.core.arrays import Array, Arrays
 from refnn.core.names import flattened
 
 _PROJECTIONS = ("query", "key", "value")
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "relu": nn.relu,
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_tanh": nn.gelu,
+    "silu": nn.silu,
 }
 
 
@@ -52,7 +53,7 @@ class EncoderLayer(nn.Module):
 
         def feed_forward(x: Any) -> Any:
             hidden = nn.Dense(config.dim_feedforward, name="linear1", **linear)(x)
-            hidden = dropout(_ACTIVATIONS[config.activation](hidden))
+            hidden = dropout(ACTIVATIONS[config.activation](hidden))
             return nn.Dense(x.shape[-1], name="linear2", **linear)(hidden)
 
         for name, block in (("norm1", attend), ("norm2", feed_forward)):

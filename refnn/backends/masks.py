@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refnn.conformance.case import additive, causal_mask
+from refnn.conformance.cases.case import Case, additive, causal_mask
 from refnn.core.arrays import Array
 
 
@@ -35,3 +35,14 @@ def merged(masks: Sequence[Array]) -> Array:
         return functools.reduce(np.logical_or, masks)
     with np.errstate(over="ignore"):  # two lowest numbers add up to −∞
         return functools.reduce(np.add, [additive(m, np.result_type(*floats)) for m in masks])
+
+
+def attention_mask(case: Case, as_float: bool = False) -> Array | None:
+    """One mask of 4 axes for all that an attention case hides, or None. True still blocks."""
+    masks = [] if case.mask is None else [case.mask]
+    shape = (1, 1, case.q.shape[2], case.k.shape[2])
+    for mask in case.target.additive_masks(case.but(mask=None)).values():  # type: ignore[attr-defined]
+        masks.append(np.broadcast_to(mask < 0, np.broadcast_shapes(mask.shape, shape)))
+    if not masks:
+        return None
+    return additive(merged(masks), np.float64) if as_float else merged(masks)

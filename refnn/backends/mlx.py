@@ -9,12 +9,12 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from refnn.backends.masks import four_dimensional, merged
-from refnn.conformance.case import Case
-from refnn.conformance.limits import WIDEST
-from refnn.conformance.strategies import EPSILONS
+from refnn.conformance.cases.case import Case
+from refnn.conformance.targets import WIDEST
+from refnn.conformance.targets.layer_norm import EPSILONS
 from refnn.core.arrays import Array, Arrays
 
-_ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
+_ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx, "silu": nn.silu}
 _BLOCKS = {
     "self_attn.out_proj": "attention.out_proj",
     "linear1": "linear1",

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from refnn.conformance.deviations import deviation_named
-from refnn.conformance.limits import WIDEST
-from refnn.conformance.reference import ReferenceBackend
+from refnn.conformance.calling.reference_backend import ReferenceBackend
+from refnn.conformance.targets import BUILT_IN_TARGETS, WIDEST
+from refnn.conformance.targets.shared.deviation import deviation_named
 
 
 class Numpy(ReferenceBackend):
@@ -16,3 +16,5 @@ class Numpy(ReferenceBackend):
     def __init__(self, inject: str | Sequence[str] = ()) -> None:
         names = [inject] if isinstance(inject, str) else inject
         super().__init__([deviation_named(name) for name in names])
+        for target in BUILT_IN_TARGETS.values():
+            self.serve(target)

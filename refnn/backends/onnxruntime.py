@@ -15,8 +15,8 @@ import torch
 
 from refnn.backends.masks import four_dimensional, merged
 from refnn.backends.torch import to_activation
-from refnn.conformance.case import Case, additive
-from refnn.conformance.limits import WIDEST
+from refnn.conformance.cases.case import Case, additive
+from refnn.conformance.targets import WIDEST
 from refnn.core.arrays import Array, Arrays
 
 OPSET = 23  # the first with an Attention operator

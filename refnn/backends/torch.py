@@ -1,13 +1,15 @@
 """PyTorch's `nn.TransformerEncoderLayer`: its training path, and its fast path for inference."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from refnn.conformance.case import Case, additive, causal_mask
-from refnn.conformance.limits import WIDEST
+from refnn.conformance.cases.case import Case, additive, causal_mask
+from refnn.conformance.targets import WIDEST
 from refnn.core.arrays import Array, Arrays
 from refnn.weights.foreign import as_numpy
 
@@ -15,13 +17,13 @@ from refnn.weights.foreign import as_numpy
 def to_tensor(array: Array, dtype: str, device: Any = "cpu") -> Any:
     """A copy as a tensor of the named dtype. A boolean array stays boolean."""
     if array.dtype == bool:
-        return torch.tensor(array, device=device)
+        return torch.tensor(np.array(array), device=device)
     return torch.tensor(array.astype(np.float64), dtype=getattr(torch, dtype), device=device)
 
 
 def to_activation(name: str) -> Any:
     """refnn's name of an activation as the `activation` of PyTorch's layer."""
-    return torch.nn.GELU("tanh") if name == "gelu_tanh" else name
+    return {"gelu_tanh": torch.nn.GELU("tanh"), "silu": torch.nn.SiLU()}.get(name, name)
 
 
 def to_module(config: Any, params: Arrays, dtype: str = "float32", device: Any = "cpu") -> Any:
@@ -75,11 +77,30 @@ def checked_device(device: str) -> str:
     return device
 
 
-class _OnDevice:
-    limits: ClassVar[dict[str, Any]] = WIDEST
+@contextlib.contextmanager
+def pinned() -> Iterator[None]:
+    """Set the global switches that decide which path runs, whatever the user's program has set."""
+    precision, is_fast = (
+        torch.get_float32_matmul_precision(),
+        torch.backends.mha.get_fastpath_enabled(),
+    )
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.mha.set_fastpath_enabled(True)
+    try:
+        with torch.autocast("cpu", enabled=False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.mha.set_fastpath_enabled(is_fast)
 
+
+class OnDevice:
     def __init__(self, device: str = "cpu") -> None:
         self.device = checked_device(device)
+
+
+class _Layer(OnDevice):
+    limits: ClassVar[dict[str, Any]] = WIDEST
 
     def _prepared(self, case: Case) -> tuple[Any, Any, Any]:
         """The module, a function of the input that calls it, and the input."""
@@ -90,7 +111,7 @@ class _OnDevice:
         return module, functools.partial(module, **masks), to_tensor(case.x, *place)
 
 
-class Torch(_OnDevice):
+class Torch(_Layer):
     """The training path, which PyTorch takes whenever it records gradients."""
 
     def encoder_forward(self, case: Case) -> Array:
@@ -98,17 +119,21 @@ class Torch(_OnDevice):
 
     def encoder_train(self, case: Case) -> Array:
         _, call, x = self._prepared(case)
-        return as_numpy(call(x), "y")
+        with pinned():
+            return as_numpy(call(x), "y")
 
     def encoder_backward(self, case: Case, dy: Array) -> tuple[Array, Arrays]:
-        module, call, x = self._prepared(case.but(dropout=0.0))
-        with torch.enable_grad():
-            call(x.requires_grad_()).backward(to_tensor(dy, case.dtype, self.device))
+        return self.encoder_train_backward(case.but(dropout=0.0), dy)[1:]
+
+    def encoder_train_backward(self, case: Case, dy: Array) -> tuple[Array, Array, Arrays]:
+        module, call, x = self._prepared(case)
+        with pinned():
+            (y := call(x.requires_grad_())).backward(to_tensor(dy, case.dtype, self.device))
         grads = {name: as_numpy(module.get_parameter(name).grad, name) for name in case.params}
-        return as_numpy(x.grad, "dx"), grads
+        return as_numpy(y, "y"), as_numpy(x.grad, "dx"), grads
 
 
-class TorchFastPath(_OnDevice):
+class TorchFastPath(_Layer):
     """`eval()` under `no_grad()`, where PyTorch runs a fused kernel."""
 
     # Otherwise PyTorch falls back to the training path.
@@ -117,5 +142,5 @@ class TorchFastPath(_OnDevice):
     def encoder_forward(self, case: Case) -> Array:
         module, call, x = self._prepared(case)
         module.eval()
-        with torch.no_grad():
+        with pinned(), torch.no_grad():
             return as_numpy(call(x), "y")

@@ -3,71 +3,74 @@
 import os
 from typing import Any
 
-from refnn.conformance.build import build
-from refnn.conformance.case import Case
-from refnn.conformance.case_file import read_case
-from refnn.conformance.limits import axes_of
-from refnn.conformance.loading import load_backend, names_of
-from refnn.conformance.properties import PROPERTIES, Property
-from refnn.conformance.recipe import Recipe, parse_recipe
-from refnn.conformance.report import Example, Finding, PropertyResult, Report
-from refnn.conformance.runner import reason_to_skip
-from refnn.conformance.subject import Subject
-from refnn.conformance.trial import run_trial
+from refnn.conformance.calling.loading import load_backend, names_of
+from refnn.conformance.calling.subject import near_misses, subjects_of
+from refnn.conformance.cases.case import Case
+from refnn.conformance.cases.recipe import parse_recipe
+from refnn.conformance.explaining.findings import findings
+from refnn.conformance.explaining.live import LiveEvidence
+from refnn.conformance.files.case_file import read_case
+from refnn.conformance.reporting.report import PropertyResult, Report
+from refnn.conformance.runner import all_properties, plan_for, reason_to_skip
+from refnn.conformance.targets.shared.property import Property
+from refnn.conformance.trial import broken_down, run_trial
 from refnn.weights.files import FilePath
 
 
-def replay(backend: Any, source: FilePath) -> Report:
+def replay(backend: Any, source: FilePath, products: str | None = None) -> Report:
     """Run a case file, or a case as a finding prints it, under the property that it failed.
 
     A file that names no property, such as a golden vector, has its output and gradients judged.
     """
-    source = os.fspath(source)
+    source, loaded = os.fspath(source), load_backend(backend)
     case, properties = _case_and_properties(source)
-    subject = Subject(load_backend(backend))
-    results, findings = [], []
+    subject = subjects_of(loaded, products).get(case.layer)
+    results, failed, found = [], [], []
     for prop in properties:
-        reason = reason_to_skip(subject, prop, case.dtype)
-        trial = None if reason else run_trial(subject, prop, source, case)
-        reason = reason or "the limits exclude this case"
-        results.append(PropertyResult.of(prop, [trial] if trial else [], reason))
-        if trial and trial.kind:
-            headline = trial.violation.headline if trial.violation else f"fails '{prop.statement}'"
-            findings.append(
-                Finding(prop.layer, prop.level, headline, [prop.name], Example.of(trial, case))
-            )
+        reason, trials = reason_to_skip(subject, prop, case.dtype), broken_down(prop, source)
+        if subject and not reason and (trial := run_trial(subject, prop, source, case)):
+            trials.append(trial)
+        results.append(PropertyResult.of(prop, trials, reason or "the limits exclude this case"))
+        failed += [trial for trial in trials if trial.kind]
+    if subject and failed:
+        found = findings(failed, LiveEvidence(subject, plan_for(subject, case.dtype, 0, 0.5), case))
     name, replay_prefix = names_of(backend)
-    return Report(name, case.dtype, case.seed, True, results, findings, {}, replay_prefix)
+    return Report(
+        name,
+        case.dtype,
+        case.seed,
+        True,
+        results,
+        found,
+        {},
+        replay_prefix,
+        notes=near_misses(loaded),
+    )
 
 
 def _case_and_properties(source: str) -> tuple[Case, list[Property]]:
-    name, _, axes = source.partition(",")
-    if name in PROPERTIES and not os.path.exists(source):
-        case = build(parse_recipe(PROPERTIES[name].layer, axes))
+    (name, _, axes), known = source.partition(","), all_properties()
+    if name in known and not os.path.exists(source):
+        case = parse_recipe(known[name].target, axes).build()
     elif not os.path.exists(source):
         raise ValueError(
             f"there is no file {source}; expected a case file, or a case as a finding prints it, "
-            "such as encoder.output,length=3"
+            "such as attention.output,keys=3"
         )
     else:
         case, metadata = read_case(source)
         if "property" not in metadata:
-            names = ["output", "gradients"][: 1 + (case.dy is not None)]
-            return case, [PROPERTIES[f"{case.layer}.{name}"] for name in names]
-        if (name := metadata["property"]) not in PROPERTIES:
+            names = ["output"] if case.dy is None else ["output", "gradients"]
+            return case, [case.target.properties[name] for name in names]
+        if (name := metadata["property"]) not in known:
             raise ValueError(f"{source} names the unknown property {name[:80]!r}")
-    prop = PROPERTIES[name]
-    if not (prop.layer == case.layer and case.dy is not None and prop.fits(_recipe(case))):
+    prop = known[name]
+    if not (
+        prop.target is case.target
+        and case.dy is not None
+        and prop.fits(case.target.recipe_of(case))
+    ):
         raise ValueError(
             f"{source} lacks the sizes, options or arrays that the property {name!r} needs"
         )
     return case, [prop]
-
-
-def _recipe(case: Case) -> Recipe:
-    """The sizes and options of a case, which is all that a property asks about."""
-    axes = axes_of(case)
-    if case.layer == "encoder":
-        axes["mask"] = "causal" if case.config.is_causal else axes["src_mask"]
-        axes["padding"] = axes["src_key_padding_mask"]
-    return Recipe(case.layer, case.dtype, axes=axes)

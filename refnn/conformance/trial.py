@@ -1,15 +1,17 @@
 """One property on one case."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from refnn.conformance.build import build
-from refnn.conformance.case import Case
-from refnn.conformance.judge import Verdict
-from refnn.conformance.properties import Property
-from refnn.conformance.recipe import Recipe
-from refnn.conformance.subject import OutsideLimits, Subject, Violation
+from refnn.conformance.calling.observation import NotApplicable, Violation
+from refnn.conformance.calling.subject import Subject
+from refnn.conformance.cases.case import Case
+from refnn.conformance.cases.recipe import Recipe, parse_recipe
+from refnn.conformance.judging.verdict import Verdict
+from refnn.conformance.targets.shared.property import Property
+from refnn.supervision import JOURNAL
 
 WRONG_VALUES = "values"
 
@@ -30,27 +32,50 @@ class Trial:
             return self.violation.kind
         return None if self.verdict.passed else WRONG_VALUES
 
+    @staticmethod
+    def violating(prop: Property, source: Recipe | str, violation: Violation) -> "Trial":
+        violation.__cause__ = violation.__context__ = None  # their frames hold the arrays
+        return Trial(
+            prop, source, Verdict(np.inf, detail=violation.detail), violation.with_traceback(None)
+        )
+
+    def without_arrays(self) -> "Trial":
+        """For keeping many."""
+        return replace(
+            self,
+            verdict=replace(self.verdict, ratios=dict.fromkeys(self.verdict.ratios, np.empty(0))),
+        )
+
 
 def run_trial(
     subject: Subject, prop: Property, source: Recipe | str, case: Case | None = None
 ) -> Trial | None:
-    """None if the property needs a case outside the backend's limits."""
-    subject.observations = []
-    case = build(source) if isinstance(source, Recipe) else case
+    """None if the property cannot use the case."""
+    if any(past.property == prop.name for past in JOURNAL.breakdowns):
+        return None
+    subject.observations, JOURNAL.trial = [], (prop.name, source, prop.level == "core")
+    case = case or (source.build() if isinstance(source, Recipe) else None)
     assert case is not None
     try:
         with np.errstate(all="ignore"):
-            return Trial(prop, source, prop.test(subject, case))
-    except OutsideLimits:
+            verdict = prop.test(subject, case.but(products=subject.products))
+    except NotApplicable:
         return None
     except Violation as violation:
-        verdict = Verdict(np.inf, detail=violation.detail)
-        return Trial(prop, source, verdict, violation.with_traceback(None))
+        return Trial.violating(prop, source, violation)
+    if prop.level == "core" and not math.prod(case.target.output_shape(case)):
+        verdict = replace(verdict, quality="inconclusive")
+    return Trial(prop, source, verdict)
 
 
-def without_arrays(trial: Trial) -> Trial:
-    """The trial without its picture of the error, for keeping many."""
-    return replace(
-        trial,
-        verdict=replace(trial.verdict, ratios=dict.fromkeys(trial.verdict.ratios, np.empty(0))),
-    )
+def broken_down(prop: Property, source: str = "") -> list[Trial]:
+    """The trials in which an earlier process ended or hung."""
+    return [
+        Trial.violating(
+            prop,
+            source or parse_recipe(prop.target, past.source),
+            Violation(past.headline, past.headline, past.detail),
+        )
+        for past in JOURNAL.breakdowns
+        if past.property == prop.name
+    ]

@@ -8,7 +8,7 @@ import numpy as np
 from autograd.extend import Box
 from numpy.typing import ArrayLike, NDArray
 
-from refnn.execution.tracing import cast
+from refnn.execution.tracing import as_array, cast
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -26,7 +26,7 @@ def real_array(value: ArrayLike, name: str) -> Array:
         array: Array = value if getattr(value, "ndim", 0) else anp.array(value)  # Python floats
     else:
         try:
-            array = np.asarray(value)
+            array = as_array(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(f"{name} is not an array of numbers: {error}") from None
     if not (is_float(array.dtype) or array.dtype.kind in "biu"):
@@ -40,7 +40,7 @@ def real_array(value: ArrayLike, name: str) -> Array:
 def read_only(array: Array) -> Array:
     if isinstance(array, Box):
         return array
-    view = np.asarray(array).view()
+    view = as_array(array).view()
     view.setflags(write=False)
     return view
 
@@ -61,7 +61,7 @@ def own_parameter(value: Any, name: str, like: Array | None = None) -> Array:
             "their scales applied first; convert plain integers with .astype(np.float32)."
         )
     dtype = like.dtype if like is not None else array.dtype if is_float(array.dtype) else np.float32
-    return read_only(np.array(array, dtype, order="C"))
+    return read_only(array.astype(dtype, order="C"))
 
 
 def is_shape(x: object) -> TypeGuard[Sequence[int | None]]:

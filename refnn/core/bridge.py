@@ -15,6 +15,7 @@ from autograd.tracer import getval, isbox
 
 from refnn.core import tree
 from refnn.core.arrays import Array, Arrays, read_only
+from refnn.execution.tracing import as_array
 
 # Python looks these up on the class, past `__getattr__`.
 _OPERATORS = ("call", "getitem", "len", "iter", "contains", "repr", "add", "sub", "mul", "matmul")
@@ -174,7 +175,7 @@ def _pack(leaves: Any, like: Any) -> Any:
             return _zeros(old)
         # Many of autograd's own VJPs turn float32 into float64.
         is_plain = not (isbox(new) or isinstance(new, tree.Node))
-        return read_only(np.asarray(new, old.dtype)) if is_plain else new
+        return read_only(as_array(new).astype(old.dtype, copy=False)) if is_plain else new
 
     own = {name: leaf(name, old) for name, old in like._own.items()}
     return tree.copied(like, own, {path: leaf(path, p) for path, p in tree.parts(like).items()})

@@ -24,6 +24,8 @@ class Scope:
         tuple[str, str], ...
     ] = ()  # keywords that a stack could not hand on, and to what
 
+    observer: Any = None  # a function of each module that is called, and of that call
+
     def __init__(self, *reachable: Any) -> None:
         self.reachable, self.start = reachable, next(tree.births)
         self.streams: dict[str, np.random.Generator] = {}
@@ -96,6 +98,8 @@ def guarded(call: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if module._declared:
                 prepare(module, args[0] if args else next(iter(kwargs.values()), None))
+            if scope is not None and scope.observer:
+                return scope.observer(module, functools.partial(call, module, *args, **kwargs))
             return call(module, *args, **kwargs)
         finally:
             if token:

@@ -10,7 +10,7 @@ import numpy as np
 
 from refnn.execution.blocks import Block, Blocked, blocked_backward, blocked_forward, even_slices
 from refnn.execution.extremes import careful_attention, is_ordinary
-from refnn.execution.tracing import Array, Arrays, Index, constant
+from refnn.execution.tracing import Array, Arrays, Index, constant, empty
 from refnn.kernels.attention import ATTENTION, attention_backward, attention_forward
 from refnn.kernels.dropout import Drop
 from refnn.kernels.steps import Step, Steps
@@ -34,7 +34,7 @@ def executed_attention(in_blocks: bool, keep: bool) -> Step:
             return attend(arrays["q"], arrays["k"], arrays["v"], own, drop.fork(number), steps)
 
         job = Blocked(run, {"q": q, "k": k, "v": v, **masks}, _plan(q.shape, k.shape[2], masks))
-        out = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
+        out = empty((*q.shape[:3], v.shape[3]), q)
         out, kept = blocked_forward(job, out, keep and k.shape[2] <= LONGEST_KEPT)
         return out, (job, kept)
 

@@ -17,6 +17,20 @@ Arrays: TypeAlias = dict[str, Array]
 Index: TypeAlias = Any
 
 
+class Watched(np.ndarray):
+    """The base of arrays that see each operation, as the kit's noise does. Layers keep the type."""
+
+
+def as_array(x: Any) -> Array:
+    return x if isinstance(x, Watched) else np.asarray(x)
+
+
+def empty(shape: tuple[int, ...], like: Array) -> Array:
+    """An array to fill, with the dtype of `like`, and watched if that is."""
+    array = np.empty(shape, like.dtype)
+    return array.view(type(like)) if isinstance(like, Watched) else array
+
+
 def is_traced(x: object) -> bool:
     """Whether autograd is differentiating with respect to `x`."""
     return isinstance(x, Box)
@@ -70,7 +84,7 @@ def unit_of_extreme_rows(x: Array, std: Array, eps: float) -> Array | None:
     return np.ldexp(np.ones_like(std), np.where(is_extreme, np.frexp(size)[1] - 1, 0))
 
 
-def put(target: Array, index: Index, part: Array) -> Array:
+def put(target: Array, index: Index, part: Any) -> Array:
     """`target[index] = part`, for a `target` that the caller owns. Use the result."""
     if is_traced(target) or is_traced(part):
         return replace(target, index) + _among_zeros(part, index, target.shape)
@@ -93,7 +107,9 @@ def _among_zeros(part: Array, index: Index, shape: tuple[int, ...]) -> Array:
 
 def cast(x: Array, dtype: DTypeLike) -> Array:
     """`x` as a C-ordered array of `dtype`. Its gradient keeps the dtype of `x`."""
-    return _cast(x, dtype) if isinstance(x, Box) else np.asarray(x, dtype, order="C")
+    if isinstance(x, Box):
+        return _cast(x, dtype)
+    return x if isinstance(x, Watched) and x.dtype.kind == "f" else np.asarray(x, dtype, order="C")
 
 
 _cast = primitive(cast)
@@ -133,9 +149,8 @@ def normal_cdf(x: Array) -> Array:
 
 @primitive
 def logistic(x: Array) -> Array:
-    """1 / (1 + exp(−x)), whose derivative autograd would make NaN where exp overflows."""
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-x))
+    """1 / (1 + exp(−x)). It and its slope, s(x) s(−x), are accurate in both tails."""
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))  # neither can overflow
 
 
 def normal_pdf(x: Array) -> Array:

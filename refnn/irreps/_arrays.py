@@ -1,15 +1,14 @@
 """Conversion of arguments to float64 and of results back, without breaking autograd's trace."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import autograd.builtins
 import autograd.numpy as anp
 import numpy as np
-from autograd.extend import defjvp, defvjp, primitive
-from autograd.tracer import getval, isbox
-from numpy.typing import ArrayLike, NDArray
+from autograd.tracer import isbox
+from numpy.typing import ArrayLike
 
-Array: TypeAlias = NDArray[Any]  # or autograd's box around one
+from refnn.execution.tracing import Array, as_array, cast, constant
 
 _NARROW_FLOATS = ("float32", "float16", "bfloat16")
 
@@ -25,29 +24,13 @@ def to_float64(value: ArrayLike, name: str) -> tuple[Array, np.dtype[Any]]:
     return cast(array, np.float64), _result_dtype(array)
 
 
-def cast(x: Array, dtype: Any) -> Array:
-    """Convert `x` to `dtype`. Its gradient is converted back, so that float32 stays float32."""
-    converted: Array = _cast(x, dtype)
-    return converted
-
-
-def constant(x: Array) -> Array:
-    """Return the value of `x`, which autograd then treats as a constant."""
-    return np.asarray(getval(x))
-
-
 def _to_array(value: Any) -> Any:
     # A list may be traced, or hold traced entries, which numpy.asarray would make into objects.
     if autograd.builtins.isinstance(value, (list, tuple)):
         return anp.array([_to_array(entry) for entry in value])
-    return value if isbox(value) else np.asarray(value)
+    return value if isbox(value) else as_array(value)
 
 
 def _result_dtype(x: Array) -> np.dtype[Any]:
-    name = constant(x).dtype.name
+    name = np.asarray(constant(x)).dtype.name
     return np.dtype(name if name in _NARROW_FLOATS else "float64")
-
-
-_cast = primitive(lambda x, dtype: np.asarray(x, dtype))
-defvjp(_cast, lambda y, x, dtype: lambda dy: _cast(dy, _result_dtype(x)))
-defjvp(_cast, lambda dx, y, x, dtype: _cast(dx, dtype))

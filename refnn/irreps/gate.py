@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 
-import numpy as np
-from autograd.extend import defjvp, defvjp, primitive
 from numpy.typing import ArrayLike
 
-from refnn.irreps._arrays import Array, cast, to_float64
+from refnn.execution.tracing import Array, cast, logistic
+from refnn.irreps._arrays import to_float64
 from refnn.irreps.layout import layout_of
 
 
 def sigmoid(x: ArrayLike) -> Array:
     """Return 1 / (1 + exp(-x)). It and its derivatives are accurate in both tails."""
     x, dtype = to_float64(x, "x")
-    return cast(_sigmoid(x), dtype)
+    return cast(logistic(x), dtype)
 
 
 def gate(x: ArrayLike, function: Callable[[Array], ArrayLike] = sigmoid) -> Array:
@@ -34,15 +33,3 @@ def gate(x: ArrayLike, function: Callable[[Array], ArrayLike] = sigmoid) -> Arra
             f"function must keep the shape of its argument, {scalars.shape}, got {factors.shape}"
         )
     return cast(factors * x, dtype)
-
-
-@primitive
-def _sigmoid(x: Array) -> Array:
-    decay = np.exp(-np.abs(x))  # at most 1, so it cannot overflow
-    value: Array = np.where(x >= 0, 1, decay) / (1 + decay)
-    return value
-
-
-# The slope s(x) s(-x) equals s (1 - s), without its cancellation for large x.
-defvjp(_sigmoid, lambda y, x: lambda dy: dy * y * _sigmoid(-x))
-defjvp(_sigmoid, lambda dx, y, x: dx * y * _sigmoid(-x))

@@ -10,7 +10,8 @@ import autograd.numpy as anp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refnn.irreps._arrays import Array, cast, constant, to_float64
+from refnn.execution.tracing import Array, cast, constant
+from refnn.irreps._arrays import to_float64
 from refnn.irreps.layout import checked_max_degree, orders_of
 
 # Order m starts from about sin(t)**m and has grown to matter by degree m / sin(t). That start can

@@ -8,7 +8,8 @@ import autograd.numpy as anp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refnn.irreps._arrays import Array, cast, constant, to_float64
+from refnn.execution.tracing import Array, cast, constant
+from refnn.irreps._arrays import to_float64
 from refnn.irreps.layout import blocks, checked_max_degree, components_of, layout_of, orders_of
 
 # The largest entry of |R R^T - I| that passes. The default admits a rotation that was once held

@@ -4,9 +4,12 @@ forward     s = q kᵀ / √d + masks        p = dropout(softmax(s))        o = 
 backward    dv = pᵀ do        dp = do vᵀ        dq = ds k / √d        dk = dsᵀ q / √d
 
 `masks` is a dict of arrays that broadcast against (B, H, T, S), with −∞ where blocked.
+An optional soft cap c turns the scores into c tanh(s / c), before the masks.
 """
 
 import math
+
+import numpy as np
 
 from refnn.execution.tracing import Array, Arrays
 from refnn.kernels.dropout import DROPOUT, NO_DROP, Drop
@@ -30,6 +33,15 @@ def scores_backward(saved: tuple[Array, Array, float], dscores: Array) -> tuple[
     dq *= scale
     dk = dscores.swapaxes(-1, -2) @ scaled_q  # (B, H, S, d)
     return dq, dk
+
+
+def softcap_forward(scores: Array, cap: float) -> tuple[Array, Array]:
+    squashed = np.tanh(scores / cap)
+    return cap * squashed, squashed
+
+
+def softcap_backward(squashed: Array, dscores: Array) -> Array:
+    return dscores * (1 - squashed * squashed)
 
 
 def mask_forward(scores: Array, masks: Arrays) -> tuple[Array, Arrays]:
@@ -78,6 +90,8 @@ def attention_forward(
 ) -> tuple[Array, Tape]:
     tape = Tape(steps)
     scores = tape.forward("scores", q, k)
+    if "softcap" in steps:
+        scores = tape.forward("softcap", scores)
     scores = tape.forward("mask", scores, masks)
     weights = tape.forward("softmax", scores)
     weights = tape.forward("attention_dropout", weights, drop)
@@ -89,6 +103,8 @@ def attention_backward(tape: Tape, dout: Array) -> tuple[Array, Array, Array, Ar
     dweights = tape.backward("attention_dropout", dweights)
     dscores = tape.backward("softmax", dweights)
     dscores, dmasks = tape.backward("mask", dscores)
+    if "softcap" in tape.steps:
+        dscores = tape.backward("softcap", dscores)
     dq, dk = tape.backward("scores", dscores)
     return dq, dk, dv, dmasks
 

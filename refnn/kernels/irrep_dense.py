@@ -10,9 +10,7 @@ A rotation mixes the components m of one block, and W mixes the features, so the
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from refnn.execution.tracing import Array, Arrays, accumulate, put, token_sum
+from refnn.execution.tracing import Array, Arrays, accumulate, empty, put, token_sum
 from refnn.kernels.steps import Step
 
 Layout = Sequence[tuple[str, int, slice]]  # each block's name, parity index and components
@@ -32,7 +30,7 @@ def _restored(x: Array, leading: tuple[int, ...]) -> Array:
 
 def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array, Saved]:
     leading, features = x.shape[:-3], params["0+.kernel"].shape[1]
-    y = _by_component(np.empty((*x.shape[:-1], features), x.dtype))  # (P, M, N, out)
+    y = _by_component(empty((*x.shape[:-1], features), x))  # (P, M, N, out)
     x = _by_component(x)  # (P, M, N, in)
     for name, p, m in layout:
         W = params[name + ".kernel"]
@@ -45,7 +43,7 @@ def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array
 def irrep_dense_backward(saved: Saved, dy: Array) -> Arrays:
     x, params, layout = saved
     leading = dy.shape[:-3]
-    dx = _by_component(np.empty((*dy.shape[:-1], x.shape[-1]), dy.dtype))  # (P, M, N, in)
+    dx = _by_component(empty((*dy.shape[:-1], x.shape[-1]), dy))  # (P, M, N, in)
     dy = _by_component(dy)  # (P, M, N, out)
     grads = {}
     for name, p, m in layout:

@@ -7,7 +7,7 @@ backward    the same chain in reverse; cutting and joining are each other's grad
 
 import numpy as np
 
-from refnn.execution.tracing import Array, Arrays, put
+from refnn.execution.tracing import Array, Arrays, empty, put
 from refnn.kernels.attention import ATTENTION, ATTENTION_STEPS
 from refnn.kernels.dropout import Drop
 from refnn.kernels.linear import LINEAR
@@ -30,7 +30,7 @@ def split_heads(x: Array, head_size: int) -> Array:
 def merge_heads(*groups: Array) -> Array:
     """n arrays of (B, H, T, d) -> (B, T, n H d)"""
     batch, heads, length, head_size = groups[0].shape
-    merged = np.empty((batch, length, len(groups), heads, head_size), groups[0].dtype)
+    merged = empty((batch, length, len(groups), heads, head_size), groups[0])
     for n, group in enumerate(groups):
         merged = put(merged, np.s_[:, :, n], group.swapaxes(1, 2))
     return merged.reshape(batch, length, len(groups) * heads * head_size)

@@ -33,7 +33,7 @@ from refnn.execution.blocks import (
     keep_freed_memory,
 )
 from refnn.execution.threads import cores_for, gated
-from refnn.execution.tracing import cast, is_traced
+from refnn.execution.tracing import cast, empty, is_traced
 from refnn.kernels.dropout import NO_DROP, Drop
 from refnn.kernels.steps import Step, Steps, Tape
 from refnn.layers import options
@@ -209,9 +209,8 @@ class Layer(Module):
         dtype, working = self._dtypes(inputs["x"])
         arrays, steps = self._converted(inputs, dtype, working), self._running_steps(keep)
         blocks, count = self._blocks(arrays)
-        tasks = (
-            None if self._custom_steps() else 0 if any(map(is_traced, arrays.values())) else count
-        )
+        is_plain = all(type(x) is np.ndarray for x in arrays.values())  # neither traced nor watched
+        tasks = None if self._custom_steps() else count if is_plain else 0
 
         def forward(arrays: Arrays, number: int) -> tuple[Array, Any]:
             return self._forward(Tape(steps, keep), arrays, drop.fork(number))
@@ -222,7 +221,7 @@ class Layer(Module):
                 y, saved = forward(arrays, 0)
             else:
                 shape: Any = self._output_shape(arrays["x"].shape)
-                y, saved = blocked_forward(job, np.empty(shape, working), keep)
+                y, saved = blocked_forward(job, empty(shape, arrays["x"]), keep)
         y = y if working is dtype else cast(y, dtype)
         y = y * 1 if y is inputs["x"] else y  # a caller may change a result in place
         return y, Saved(self, job, saved, tasks, y.shape, inputs, dtype, working)

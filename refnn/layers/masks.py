@@ -38,7 +38,7 @@ def additive_masks(
                 f"{(batch * nhead, length, length)}"
             )
         leading = (1, 1) if mask.ndim == 2 else (batch, nhead)
-        masks["src_mask"] = _additive(mask, "src_mask", dtype).reshape(*leading, length, length)
+        masks["src_mask"] = additive(mask, "src_mask", dtype).reshape(*leading, length, length)
     if src_key_padding_mask is not None:
         name = "src_key_padding_mask"
         mask = real_array(src_key_padding_mask, name)
@@ -46,18 +46,32 @@ def additive_masks(
             raise ValueError(
                 f"{name} has shape {mask.shape}; expected (batch, sequence) = {(batch, length)}"
             )
-        masks[name] = _additive(mask, name, dtype).reshape(batch, 1, 1, length)
-    return {LEARNED + n if is_traced(mask) else n: mask for n, mask in masks.items()}
+        masks[name] = additive(mask, name, dtype).reshape(batch, 1, 1, length)
+    return named(masks)
+
+
+def named(masks: Arrays) -> Arrays:
+    """The masks under the names that tell the kernel whose gradient is needed."""
+    return {LEARNED + name if is_traced(mask) else name: mask for name, mask in masks.items()}
+
+
+def band(queries: int, keys: int, first: Any, last: Any, dtype: np.dtype[Any]) -> Array:
+    """Query i sees the keys from i + first to i + last; each is a number, or one for each sequence.
+
+    Every row is a window on one line, so the mask takes linear memory.
+    """
+    distance = np.arange(-queries, keys + 1)  # key − query
+    seen = (np.reshape(first, (-1, 1)) <= distance) & (distance <= np.reshape(last, (-1, 1)))
+    lines = np.array([-np.inf, 0], dtype).take(seen)
+    return sliding_window_view(lines, keys, axis=1)[:, None, queries:0:-1]
 
 
 @functools.lru_cache(maxsize=16)
 def _causal(length: int, dtype: np.dtype[Any]) -> Array:
-    """−∞ above the diagonal. Every row is a window on one line, so it takes linear memory."""
-    line = np.repeat(np.array([0, -np.inf], dtype), length)
-    return sliding_window_view(line, length)[:length][None, None, ::-1]
+    return band(length, length, -length, 0, dtype)
 
 
-def _additive(mask: Array, name: str, dtype: np.dtype[Any]) -> Array:
+def additive(mask: Array, name: str, dtype: np.dtype[Any]) -> Array:
     if mask.dtype.kind == "b":
         return np.array([0, -np.inf], dtype).take(mask)
     if mask.dtype.kind in "iu":

@@ -42,7 +42,7 @@ def from_mapping(source: Mapping[str, Any], prefix: str) -> Arrays:
         source = source["params"]
     entries = dict(flattened(source))
     return {
-        name.removeprefix(prefix): own_parameter(_from_torch(entries[name], name), name)
+        name.removeprefix(prefix): own_parameter(from_torch(entries[name], name), name)
         for name in selected(entries, prefix)
     }
 
@@ -73,10 +73,10 @@ def filled(template: Module, arrays: Arrays, prefix: str) -> Any:
 
 def as_numpy(value: Any, name: str) -> Array:
     """An array of real numbers, also from a PyTorch tensor on any device."""
-    return real_array(_from_torch(value, name), name)
+    return real_array(from_torch(value, name), name)
 
 
-def _from_torch(value: Any, name: str) -> Any:
+def from_torch(value: Any, name: str) -> Any:
     dtype = str(getattr(value, "dtype", ""))
     if dtype == "torch.bfloat16":  # torch refuses to hand this to NumPy
         import ml_dtypes

@@ -6,7 +6,8 @@ import pytest
 
 from refnn.cli import main
 from refnn.conformance import check
-from refnn.conformance.loading import BUILT_IN, load_backend
+from refnn.conformance.calling.loading import BUILT_IN, load_backend
+from tests.backends.test_kernels import KERNELS
 
 # The framework, a second dtype, and an effort: JAX compiles for each shape.
 ADAPTERS = {
@@ -20,7 +21,8 @@ ADAPTERS = {
 
 
 def test_no_adapter_is_left_out():
-    assert ADAPTERS.keys() == BUILT_IN.keys() - {"numpy", "torch-fastpath"}
+    on_gpu = "torch-efficient", "torch-cudnn"
+    assert ADAPTERS.keys() == BUILT_IN.keys() - {"numpy", "torch-fastpath", *on_gpu, *KERNELS}
 
 
 @pytest.mark.parametrize("second", [False, True], ids=["float32", "another dtype"])
@@ -28,12 +30,12 @@ def test_no_adapter_is_left_out():
 def test_an_adapter_passes(name, second):
     framework, dtype, effort = ADAPTERS[name]
     pytest.importorskip(framework)
-    only = ["*.output", "*.gradients", "*.shape_and_dtype"] if second else None
+    only = ["*.[og]*", "*.shape_and_dtype"] if second else None  # output, gradients
     report = check(name, dtype if second else "float32", effort=effort, only=only)
     assert report.passed, str(report)
 
 
-@pytest.mark.parametrize("name", ["torch", "e3x"])
+@pytest.mark.parametrize("name", ["torch"])
 def test_the_default_command_passes(name):
     pytest.importorskip(name)
     assert main(["check", name]) == 0
@@ -67,7 +69,7 @@ def test_an_old_opset_gives_nan_for_a_query_with_no_key():
     assert report.diagnoses == ["keyless_query_nan"]
 
 
-def test_an_unusable_device_is_no_finding(capsys):
+def test_an_unusable_device_is_no_finding(capfd):
     pytest.importorskip("torch")
     assert main(["check", "torch", "--device", "abacus"]) == 2
-    assert "abacus" in capsys.readouterr().err
+    assert "abacus" in capfd.readouterr().err

@@ -5,7 +5,7 @@ import pytest
 
 from refnn.backends.masks import four_dimensional, merged
 from refnn.conformance import replay
-from refnn.conformance.loading import load_backend
+from refnn.conformance.calling.loading import load_backend
 from tests.conformance.samples import dense_case, encoder_case
 
 each_bias = pytest.mark.parametrize("bias", [False, True])

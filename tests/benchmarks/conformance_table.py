@@ -15,9 +15,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from refnn.conformance import PROPERTIES, check
-from refnn.conformance.formats import DTYPES
-from refnn.conformance.loading import load_backend
-from refnn.conformance.render import as_text
+from refnn.conformance.calling.loading import load_backend
+from refnn.conformance.cases.formats import DTYPES
+from refnn.conformance.reporting.render import as_text
 
 PAGE = Path(__file__).parents[2] / "docs" / "conformance.md"
 START, END = "<!-- tables: start -->", "<!-- tables: end -->"
@@ -84,6 +84,12 @@ ROWS = [
     Row("mlx, stock dropout", "mlx", 0.25, FLOAT32, "mlx", {"stock_dropout": True}, DROPOUT),
     Row("e3x", "e3x jax", 1),
     Row("e3nn", "e3nn torch", 1),
+    Row("torch-math", "torch", 0.3),
+    Row("torch-flash", "torch", 0.3),
+    Row("torch-flex", "torch", 0.1),
+    Row("torch-kernels", "torch", 1),
+    Row("jax", "flax jax", 0.02, ("float32", "bfloat16")),
+    Row("onnxruntime-kernels", "onnxruntime", 0.5),
 ]
 EDGES = list(
     dict.fromkeys(p.name.partition(".")[2] for p in PROPERTIES.values() if p.level == "edge")

@@ -2,8 +2,10 @@
 
 from hypothesis import strategies as st
 
-from refnn.conformance.build import build
-from refnn.conformance.recipe import parse_recipe
+from refnn.conformance import TARGETS
+from refnn.conformance.cases.limits import Limits, check_limits
+from refnn.conformance.cases.plan import plan
+from refnn.conformance.cases.recipe import parse_recipe
 
 ENCODER = "batch=2,length=4,nhead=2,head_dim=3,dim_feedforward=5"
 DENSE = "leading_axes=1,points=2,parities=2,max_degree=2,in_features=3,features=4"
@@ -13,6 +15,7 @@ SMALL_LIMITS = {
     "max_degree": [0, 1, 2],
 }
 
+LIMIT_KEYS = sorted({"dtype", *TARGETS, *(key for t in TARGETS.values() for key in t.limit_keys)})
 JSON_VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -30,8 +33,16 @@ JSON_VALUES = st.recursive(
 
 
 def encoder_case(axes=""):
-    return build(parse_recipe("encoder", f"{ENCODER},{axes}"))
+    return parse_recipe(TARGETS["encoder"], f"{ENCODER},{axes}").build()
 
 
 def dense_case(axes=""):
-    return build(parse_recipe("dense", f"{DENSE},{axes}"))
+    return parse_recipe(TARGETS["dense"], f"{DENSE},{axes}").build()
+
+
+def limits_of(target, given=None):
+    return Limits(TARGETS[target], check_limits(given, TARGETS))
+
+
+def planned(target, dtype="float32", limits=None, seed=0, effort=1.0):
+    return plan.__wrapped__(limits_of(target, limits), dtype, seed, effort).recipes

@@ -6,7 +6,7 @@ import pytest
 import refnn
 from refnn import irreps
 from refnn.conformance import assert_equivariant, assert_gradients_match, assert_matches
-from refnn.conformance.formats import DTYPES
+from refnn.conformance.cases.formats import DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 PADDING = np.arange(7) >= np.array([[7], [4]])
@@ -111,8 +111,8 @@ def test_nan_and_a_wrong_shape_fail():
 
 def test_a_wrong_layer_is_refused():
     x = normal((2, 7, 8), "float32")
-    with pytest.raises(TypeError, match="expected refnn's"):
-        assert_matches(x, refnn.Linear(8), x)
+    with pytest.raises(TypeError, match="expected a refnn module"):
+        assert_matches(x, "layer", x)
     with pytest.raises(ValueError, match="no parameters"):
         assert_matches(x, refnn.TransformerEncoderLayer(nhead=2, dim_feedforward=4), x)
 

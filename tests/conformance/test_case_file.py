@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refnn.conformance import EncoderConfig, read_case, replay, write_case
-from refnn.conformance.case_file import MOST_BYTES, parse_metadata
-from refnn.conformance.formats import DTYPES
+from refnn.conformance.cases.formats import DTYPES
+from refnn.conformance.files.case_file import MOST_BYTES, parse_metadata
 from refnn.weights.files import read_tensors, write_tensors
 from tests.conformance.samples import JSON_VALUES, dense_case, encoder_case
 
@@ -73,7 +73,15 @@ def test_a_stored_version_1_file_opens_and_means_the_same():
         ({"mask": np.zeros(1)}, {}, "an array 'mask'"),
         ({"dy": np.zeros(3, "bfloat16")}, {}, "dy has shape"),
         ({"src_key_padding_mask": np.zeros((2, 4), "uint8")}, {}, "uint8"),
-        ({"x": np.zeros((0, 10**6, 6), "bfloat16")}, {}, "the limit is"),
+        (
+            {
+                "x": np.zeros((0, 10**6, 6), "bfloat16"),
+                "src_mask": None,
+                "src_key_padding_mask": None,
+            },
+            {},
+            "the limit is",
+        ),
     ],
 )
 def test_a_malformed_case_is_refused_by_name_and_cause(tmp_path, arrays, metadata, cause):

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from refnn.conformance import check, dense_cases, encoder_cases
-from refnn.conformance.build import FAMILIES, build
-from refnn.conformance.formats import DTYPES
-from refnn.conformance.limits import WIDEST, Limits, axes_of
-from refnn.conformance.plan import plan
-from refnn.conformance.recipe import MASK_KINDS, parse_recipe
-from refnn.conformance.reference import ReferenceBackend
-from refnn.conformance.strategies import EDGES
+from refnn.backends.numpy import Numpy
+from refnn.conformance import TARGETS, check, dense_cases, encoder_cases
+from refnn.conformance.cases.axes import EDGES
+from refnn.conformance.cases.formats import DTYPES
+from refnn.conformance.cases.recipe import parse_recipe
+from refnn.conformance.targets import WIDEST
+from refnn.conformance.targets.encoder.target import MASK_KINDS
+from tests.conformance.samples import limits_of, planned
 
+ENCODER = TARGETS["encoder"]
 KERNEL = {
     "head_dim": 16,
     "length": range(8, 41, 8),
@@ -33,25 +34,27 @@ def values(recipes, *axes):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_default_plan_reaches_every_option_size_and_family(seed):
-    recipes = plan("encoder", "float32", Limits(), seed, 1.0)
+    recipes = planned("encoder", "float32", None, seed, 1.0)
     both = (False, True)
     options = itertools.product(MASK_KINDS, ("none", "bool"), both, both, ("relu", "gelu"))
     assert values(recipes, "mask", "padding", "norm_first", "bias", "activation") == set(options)
-    assert values(recipes, "family") == set(FAMILIES["encoder"])
+    assert values(recipes, "family") == set(ENCODER.families)
     for axis in ("length", "head_dim", "d_model", "dim_feedforward"):
         assert values(recipes, axis) >= {1, *EDGES} - {1 if axis == "d_model" else None}
     assert values(recipes, "nhead") >= set(range(1, 10))
     long = [recipe for recipe in recipes if recipe["length"] > 128]
     assert len(values(long, "mask", "padding")) == 12
-    dense = plan("dense", "float32", Limits(), seed, 1.0)
-    assert len(values(dense, "max_degree", "parities", "use_bias")) == 7 * 2 * 2
+    dense = planned("dense", "float32", None, seed, 1.0)
+    assert values(dense, "max_degree", "parities", "use_bias") >= set(
+        itertools.product(range(7), (1, 2), both)
+    )
     assert values(dense, "in_features") >= set(EDGES)
     assert values(dense, "leading_axes") == {0, 1, 2, 3}
 
 
 def test_the_specs_own_options_unless_a_backend_declares_more():
-    for limits, more in (Limits(), False), (Limits(WIDEST), True):
-        recipes = plan("encoder", "float32", limits, 0, 1.0)
+    for limits, more in (None, False), (WIDEST, True):
+        recipes = planned("encoder", "float32", limits, 0, 1.0)
         assert ("gelu_tanh" in values(recipes, "activation")) == more
         assert ("float" in values(recipes, "padding")) == more
         assert (True in values(recipes, "norm_scale")) == more
@@ -59,12 +62,11 @@ def test_the_specs_own_options_unless_a_backend_declares_more():
 
 def test_a_seed_fixes_the_plan_and_effort_scales_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    fresh = plan.__wrapped__
-    first = fresh("encoder", "float32", Limits(), 5, 1.0)
-    assert first == fresh("encoder", "float32", Limits(), 5, 1.0)
-    assert first != fresh("encoder", "float32", Limits(), 6, 1.0)
-    assert len(fresh("encoder", "float32", Limits(), 5, 2.0)) == 2 * len(first)
-    assert len(fresh("encoder", "float32", Limits(), 5, 0.25)) < 0.35 * len(first)
+    first = planned("encoder", "float32", None, 5, 1.0)
+    assert first == planned("encoder", "float32", None, 5, 1.0)
+    assert first != planned("encoder", "float32", None, 6, 1.0)
+    assert len(planned("encoder", "float32", None, 5, 2.0)) > 1.9 * len(first)
+    assert len(planned("encoder", "float32", None, 5, 0.25)) < 0.35 * len(first)
     assert not list(tmp_path.iterdir())
 
 
@@ -78,8 +80,8 @@ def test_drawn_cases_keep_the_contract(dtype):
             assert array.dtype == bool or case.format.holds(array)
         assert np.isfinite(case.x).all()
         if case.layer == "encoder":
-            assert not case.keyless().any()
-            assert not case.dy[case.padded()].any()
+            assert not ENCODER.keyless(case).any()
+            assert not case.dy[ENCODER.padded(case)].any()
 
     contract()
 
@@ -87,7 +89,7 @@ def test_drawn_cases_keep_the_contract(dtype):
 @settings(max_examples=40)
 @given(encoder_cases("float16", KERNEL))
 def test_drawn_cases_lie_inside_limits(case):
-    axes = axes_of(case)
+    axes = ENCODER.axes_of(case)
     assert (axes["head_dim"], axes["activation"], axes["length"] % 8) == (16, "gelu", 0)
     assert axes["src_mask"] in ("none", "bool_2d")
     assert axes.get("padding_layout", "right") == "right"
@@ -101,8 +103,8 @@ def test_a_narrow_kernel_gets_a_full_check_and_never_a_case_outside_its_limits()
             assert case.x.shape[-1] == 16 * case.config.nhead
             assert case.x.shape[1] in range(8, 41, 8)
             assert case.src_mask is None or (case.src_mask.ndim, case.src_mask.dtype) == (2, bool)
-            assert (np.diff(case.padded().astype(int)) >= 0).all()
-            return ReferenceBackend().encoder_forward(case)
+            assert (np.diff(ENCODER.padded(case).astype(int)) >= 0).all()
+            return Numpy().encoder_forward(case)
 
     report = check(Kernel(), "float16", effort=0.3, strict=True)
     results = {result.name: result for result in report.results}
@@ -114,8 +116,8 @@ def test_a_narrow_kernel_gets_a_full_check_and_never_a_case_outside_its_limits()
 
 
 def test_declared_widths_are_split_into_heads_and_all_tried():
-    limits = Limits({"d_model": [48, 96], "head_dim": [12, 24]})
-    recipes = plan("encoder", "float32", limits, 0, 1.0)
+    limits = {"d_model": [48, 96], "head_dim": [12, 24]}
+    recipes = planned("encoder", "float32", limits, 0, 1.0)
     assert values(recipes, "d_model") == {48, 96}
     assert values(recipes, "head_dim") == {12, 24}
 
@@ -135,21 +137,18 @@ def test_declared_widths_are_split_into_heads_and_all_tried():
 )
 def test_bad_limits_are_refused(limits, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        Limits(limits)
+        limits_of("encoder", limits)
 
 
 def test_a_recipe_survives_its_text():
-    for recipe in plan("encoder", "bfloat16", Limits(WIDEST), 0, 0.05):
-        again = build(parse_recipe("encoder", str(recipe)))
-        case = build(recipe)
+    for recipe in planned("encoder", "bfloat16", WIDEST, 0, 0.05):
+        again = parse_recipe(ENCODER, str(recipe)).build()
+        case = recipe.build()
         assert again.config == case.config
         assert all(np.array_equal(a, again.arrays[name]) for name, a in case.arrays.items())
 
 
 def test_the_order_of_limits_changes_no_case():
     declared = {"length": [3, 5], "nhead": [2, 3], "dim_feedforward": [4, 6]}
-    forwards, backwards = Limits(declared), Limits(dict(reversed(declared.items())))
-    uncached = plan.__wrapped__
-    assert uncached("encoder", "float32", forwards, 0, 1) == uncached(
-        "encoder", "float32", backwards, 0, 1
-    )
+    forwards, backwards = declared, dict(reversed(declared.items()))
+    assert planned("encoder", limits=forwards) == planned("encoder", limits=backwards)

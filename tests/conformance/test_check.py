@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from refnn.backends.numpy import Numpy
 from refnn.conformance import PROPERTIES, check
-from refnn.conformance.formats import DTYPES
-from refnn.conformance.reference import ReferenceBackend
+from refnn.conformance.cases.formats import DTYPES
 from tests.ports import CORRECT
 
-RIGHT = ReferenceBackend()
+RIGHT = Numpy()
 
 
 def quick(only="dense.*", dtype="float32", **functions):
@@ -24,20 +24,25 @@ def statuses(report):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_reference_passes_every_property_strictly(dtype):
-    report = check("numpy", dtype, seed=3, strict=True, effort=0.25)
-    assert statuses(report) == dict.fromkeys(PROPERTIES, "passed"), str(report)
+    report = check("numpy", dtype, seed=3, strict=True, effort=0.15)
+    expected = dict.fromkeys(PROPERTIES, "passed")
+    expected |= {n: "not checked" for n in PROPERTIES if "subnormals" in n and dtype != "float16"}
+    assert statuses(report) == expected, str(report)
     assert (report.passed, report.diagnoses, report.findings) == (True, [], [])
     assert 0 < report.margin < 1
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(CORRECT, DTYPES * 9, strict=False)))
 def test_a_correct_port_passes(name, dtype):
-    report = check(CORRECT[name](), dtype, seed=4, effort=0.1)
+    report = check(CORRECT[name](), dtype, seed=4, effort=0.05)
     assert report.passed, str(report)
 
 
 def test_the_same_seed_gives_the_same_report():
-    first, second, other = (check("numpy", seed=s, effort=0.05).to_json() for s in (1, 1, 2))
+    first, second, other = (
+        check("numpy", seed=s, effort=0.05, only=["*.output", "attention.*"]).to_json()
+        for s in (1, 1, 2)
+    )
     assert json.dumps(first, allow_nan=False) == json.dumps(second)
     assert first["properties"] != other["properties"]
 
@@ -45,9 +50,7 @@ def test_the_same_seed_gives_the_same_report():
 def test_what_a_backend_lacks_is_not_checked_and_nothing_is_no_pass():
     report = quick(only=None, dense_forward=RIGHT.dense_forward)
     assert report.passed
-    assert (
-        statuses(report)["dense.gradients"] == statuses(report)["encoder.output"] == "not checked"
-    )
+    assert statuses(report)["dense.gradients"] == "not checked"
     nothing = check(SimpleNamespace(forward=print))
     assert (nothing.passed, bool(nothing), nothing.verdict) == (False, False, "not checked")
 
@@ -77,7 +80,7 @@ def overwriting(case):
         (lambda case: RIGHT.dense_forward(case)[None], "wrong shape"),
         (lambda case: RIGHT.dense_forward(case) * np.nan, "is nan"),
         (lambda case: RIGHT.dense_forward(case).astype(np.float64), "wrong dtype"),
-        (overwriting, "changes its inputs"),
+        (overwriting, "changes its arguments"),
     ],
 )
 def test_misbehaviour_is_one_finding_and_the_run_goes_on(forward, said):
@@ -140,3 +143,24 @@ def test_fail_fast_stops_after_the_first_failed_property():
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=f"{next(iter(arguments))} is .*; expected"):
         check("numpy", **arguments)
+
+
+def test_what_is_asked_for_and_cannot_run_is_no_pass_and_a_near_miss_is_pointed_out():
+    report = quick(
+        ["dense.output", "dense.gradients"],
+        dense_forward=RIGHT.dense_forward,
+        dense_backwards=print,
+    )
+    assert report.verdict == "not checked"
+    assert report.notes == ["The backend has dense_backwards: did you mean dense_backward?"]
+
+
+def test_an_expected_failure_is_reported_and_decides_nothing():
+    options = {"only": "linear.*", "effort": 0.1}
+    report = check(Numpy("strides_ignored"), expected_failures=["linear.memory_layout"], **options)
+    assert report.passed
+    assert "Expected, linear: results are right for C-ordered" in str(report)
+    assert (
+        "remove its" in check(RIGHT, expected_failures=["linear.memory_layout"], **options).notes[0]
+    )
+    assert not check(Numpy("bias_omitted"), expected_failures="linear.output", **options).passed

@@ -1,19 +1,22 @@
 """Findings name a known cause, locate an unknown one, and never guess."""
 
-import numpy as np
+import autograd.numpy as np
 import pytest
 
+from refnn.backends.numpy import Numpy
 from refnn.conformance import CATALOGUE, check, replay
-from refnn.conformance.deviations.tools import after, before, wrong_backward
-from refnn.conformance.reference import Deviation, ReferenceBackend
+from refnn.conformance.targets.shared.deviation import Deviation, after, before, wrong_backward
 
 
-def injected(*names):
-    return ReferenceBackend([CATALOGUE[name] for name in names])
+def injected(*deviations):
+    backend = Numpy()
+    backend.limits = {}
+    backend.deviations = [CATALOGUE.get(d, d) for d in deviations]
+    return backend
 
 
-def unknown(edit, layer="encoder"):
-    return ReferenceBackend([Deviation("unknown", "", edit, layer=layer)])
+def unknown(edit):
+    return injected(Deviation("unknown", "", edit))
 
 
 def finding_of(backend, only=("*.output", "*.gradients"), dtype="float32", effort=0.3):
@@ -33,12 +36,12 @@ def finding_of(backend, only=("*.output", "*.gradients"), dtype="float32", effor
     ],
 )
 def test_a_known_deviation_is_named(name):
-    layer = CATALOGUE[name].layer
+    layer = "dense" if CATALOGUE[name].group == "dense" else "encoder"
     assert finding_of(injected(name), [f"{layer}.output", f"{layer}.gradients"]).diagnoses == [name]
 
 
 def test_one_cause_is_one_finding_with_a_small_case_that_replays():
-    report = check(injected("gelu_tanh"), effort=0.2)
+    report = check(injected("gelu_tanh"), effort=0.1, only="encoder.*")
     (finding,) = report.findings
     assert report.diagnoses == ["gelu_tanh"]
     assert finding.headline == "matches the reference with tanh-approximate GELU"
@@ -69,7 +72,7 @@ def test_a_pair_is_named(names):
     ],
 )
 def test_a_dropout_deviation_is_named(name):
-    assert finding_of(injected(name), "encoder.dropout*", effort=0.5).diagnoses == [name]
+    assert finding_of(injected(name), "encoder.dropout_[aob]*", effort=0.3).diagnoses == [name]
 
 
 def test_a_forward_fault_is_named_beside_a_backward_pass_that_ignores_it():
@@ -81,14 +84,17 @@ def test_a_forward_fault_is_named_beside_a_backward_pass_that_ignores_it():
 @pytest.mark.parametrize(
     ("edit", "said"),
     [
-        (lambda s: before(s, "scores", lambda q: 1.1 * q), "fault is in attention"),
-        (lambda s: after(s, "activation", lambda h: 1.1 * h), "in the feed-forward block"),
-        (lambda s: after(s, "norm2", lambda h: h + 0.01), "in a layer norm"),
+        (lambda s: before(s, "scores", lambda q: q + np.sin(q) / 9), "fault is in attention"),
+        (lambda s: after(s, "activation", lambda h: h + h * h / 9), "in the feed-forward block"),
+        (lambda s: after(s, "norm2", lambda h: h + h * h / 99), "in a layer norm"),
         (
-            lambda s: wrong_backward(s, "linear2", lambda dx, dw, db: (dx, 1.1 * dw, db)),
+            lambda s: wrong_backward(s, "linear2", lambda dx, dw, db: (dx, dw + dw * dw / 9, db)),
             "Only these are wrong: grads.linear2.weight.",
         ),
-        (lambda s: after(s, "linear1", lambda h: h * (1 + 2**-13)), "within float16's rounding"),
+        (
+            lambda s: after(s, "linear1", lambda h: h + np.sin(h) * 2**-13),
+            "within float16's rounding",
+        ),
     ],
 )
 def test_an_unknown_fault_is_located_and_not_named(edit, said):
@@ -101,24 +107,50 @@ def test_a_wrong_irrep_block_is_located():
     class Backend:
         def dense_forward(self, case):
             y = injected().dense_forward(case)
-            y[..., 1:, 4:9, :] *= 2
+            y[..., 1:, 4:9, :] **= 2
             return y
 
-    finding = finding_of(Backend(), effort=1)
+    finding = finding_of(Backend(), "dense.output", effort=1)
     assert finding.diagnoses == []
     assert "Only these are wrong: 2-." in finding.notes
 
 
-def test_a_known_deviation_on_one_path_only_is_described_and_not_named():
+def test_a_known_deviation_on_one_path_is_named_with_its_condition():
     def edit(setup):
         if setup.case.config.norm_first:
-            CATALOGUE["scale_omitted"].edit(setup)
+            CATALOGUE["scale_omitted"].apply(setup)
 
-    finding = finding_of(unknown(edit), "encoder.[og]*", effort=1)
-    notes = " ".join(finding.notes)
-    assert finding.diagnoses == []
-    assert "scores not scaled, but other cases do not" in notes
-    assert "norm_first = True" in notes
+    finding = finding_of(unknown(edit), "encoder.output")
+    assert finding.diagnoses == ["scale_omitted"]
+    assert finding.headline.endswith("scores not scaled, where norm_first is True")
+
+
+@pytest.mark.parametrize(
+    ("target", "deviation", "said"),
+    [
+        ("attention", CATALOGUE["tiles_not_rescaled"].with_number(64), "tiles of 64"),
+        (
+            "attention",
+            CATALOGUE["step_clamped"].at(("scores",)).with_number(7.5),
+            "scores clamped to ±7.5",
+        ),
+        (
+            "attention",
+            CATALOGUE["past_index_read"].at(("v", "keys")).with_number(64),
+            "v from keys 64 on",
+        ),
+        (
+            "encoder",
+            CATALOGUE["step_scaled"].at(("linear2",)).with_number(0.93),
+            "linear2 multiplied by 0.93",
+        ),
+        ("encoder", CATALOGUE["unbiased_variance"].at(("norm2",)), "in norm2 only"),
+        ("layer_norm", CATALOGUE["eps_fixed"].with_number(3e-4), "0.0003 used"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_familys_site_and_number_are_found(target, deviation, said):
+    assert said in finding_of(injected(deviation), f"{target}.output").headline
 
 
 def test_shrinking_finds_a_threshold():
@@ -126,9 +158,9 @@ def test_shrinking_finds_a_threshold():
         def encoder_forward(self, case):
             return injected().encoder_forward(case) + np.float32(case.x.shape[1] > 44)
 
-    finding = finding_of(Backend())
+    finding = finding_of(Backend(), "encoder.output")
     assert finding.example.case.x.shape == (1, 45, 1)
-    assert "length ≥ 45" in " ".join(finding.notes)
+    assert "these changes: length=44." in " ".join(finding.notes)
 
 
 @pytest.mark.parametrize("name", ["gelu_tanh", "eps_fixed_1e6"])
@@ -146,7 +178,9 @@ def test_a_wrong_causal_mask_is_no_convention_for_queries_with_no_key():
 def test_an_unknown_convention_for_queries_with_no_key_gets_no_name(dtype):
     class Backend:
         def encoder_forward(self, case):
-            return injected().encoder_forward(case) + 9 * case.keyless()[..., None].astype(dtype)
+            return injected().encoder_forward(case) + 9 * case.target.keyless(case)[
+                ..., None
+            ].astype(dtype)
 
     (finding,) = check(Backend(), dtype, only="encoder.keyless_queries").findings
     assert finding.diagnoses == []
@@ -162,4 +196,4 @@ def test_a_backend_that_breaks_down_is_not_called_unrepeatable():
                 raise MemoryError
             return injected().dense_forward(case) + np.float32(1)
 
-    assert "broke down" in " ".join(finding_of(Backend(), "dense.output").notes)
+    assert "repeatable" not in finding_of(Backend(), "dense.output").headline

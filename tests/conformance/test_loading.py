@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from refnn.conformance.loading import BUILT_IN, load_backend
+from refnn.conformance.calling.loading import BUILT_IN, load_backend
 
 PORT = """
 from __future__ import annotations

@@ -5,23 +5,20 @@ import functools
 import numpy as np
 import pytest
 
+from refnn.backends.numpy import Numpy
 from refnn.conformance import CATALOGUE, check
-from refnn.conformance.build import build
-from refnn.conformance.judge import Expectation
-from refnn.conformance.limits import Limits
-from refnn.conformance.plan import plan
-from refnn.conformance.reference import ReferenceBackend
+from refnn.conformance.judging.judge import Expectation
 from tests.conformance.mutations import FAULTS, Fault, is_caught
+from tests.conformance.samples import planned
 from tests.ports.correct import Plain
 
-# Within the rounding of a correct 1 + erf in a half type.
-TOO_FINE = {"gelu_tanh", "gelu_gradient_tanh", "tanh_gelu", "gelu_grad_from_tanh"}
 CASES = [
-    pytest.param(group, name, dtype, id=f"{name}-{group.split()[-1]}-{dtype}")
-    for dtype in ("float32", "bfloat16")
+    pytest.param(group, name, dtype, id=f"{name}-{group}-{dtype}")
     for group, faults in FAULTS.items()
+    for dtype in (("float32", "bfloat16") if group == "layers" else ("float32",))
     for name in faults
-    if dtype == "float32" or name not in TOO_FINE
+    # Within the rounding of a correct 1 + erf in bfloat16.
+    if dtype == "float32" or name not in ("tanh_gelu", "gelu_grad_from_tanh")
 ]
 
 
@@ -30,12 +27,12 @@ def test_a_fault_is_caught(group, name, dtype):
     assert is_caught(FAULTS[group][name], dtype, seed=0)
 
 
-@pytest.mark.parametrize("name", [n for n, f in FAULTS["catalogue"].items() if f.layer == "dense"])
+@pytest.mark.parametrize("name", [n for n, d in CATALOGUE.items() if d.group == "dense"])
 def test_a_deviation_agrees_with_itself_in_float32(name):
     """Or diagnosis would refute the right name. Dense has the long sums that show it."""
     deviations = [CATALOGUE[name]]
-    for case in map(build, plan("dense", "float32", Limits(), 1, 1.0)):
-        results = ReferenceBackend(deviations).results(case, gradients=True)
+    for case in (recipe.build() for recipe in planned("dense", seed=1, effort=0.3)):
+        results = Numpy(name).results(case, gradients=True)
         assert Expectation(case, True, deviations).judge(results).passed
 
 
@@ -54,18 +51,25 @@ class DropoutRepeatsEachTile(Plain):
     ("make", "shows_in"), [(SlidingWindow, "output"), (DropoutRepeatsEachTile, "weights")]
 )
 def test_a_fault_of_long_sequences_is_caught(make, shows_in):
-    assert is_caught(Fault(make, "encoder", shows_in), "float32", seed=0)
+    assert is_caught(Fault(make, ("encoder",), shows_in), "float32", seed=0)
 
 
 def test_the_search_for_a_failure_can_come_up_empty():
-    fault = FAULTS["catalogue"]["gelu_tanh"]._replace(make=ReferenceBackend)
+    fault = FAULTS["catalogue"]["gelu_tanh"]._replace(make=Numpy)
     assert not is_caught(fault, "float32", seed=0, effort=0.05)
 
 
 @pytest.mark.parametrize("name", [n for n, d in CATALOGUE.items() if d.shows_in == "edge"])
 def test_an_edge_convention_is_named_and_fails_only_under_strict(name):
-    only = ["encoder.output", "*keyless*", "*_padding", "*padded*", "*large*"]
-    run = functools.partial(check, ReferenceBackend([CATALOGUE[name]]), "float16", only=only)
+    only = [
+        "encoder.output",
+        "encoder.keyless*",
+        "*_padding",
+        "*padded*",
+        "*large*",
+        "linear.subn*",
+    ]
+    run = functools.partial(check, Numpy(name), "float16", only=only)
     lenient, strict = run(effort=0.1), run(effort=0.1, strict=True)
     assert (lenient.passed, lenient.diagnoses) == (True, [])
     assert name in [found for finding in lenient.findings for found in finding.diagnoses]

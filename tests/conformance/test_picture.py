@@ -7,7 +7,7 @@ import pytest
 
 from refnn.backends.numpy import Numpy
 from refnn.conformance import error_figure, replay
-from refnn.conformance.picture import error_png
+from refnn.conformance.reporting.picture import as_png
 from tests.conformance.samples import DENSE, ENCODER
 
 pytest.importorskip("matplotlib")
@@ -24,7 +24,7 @@ def test_the_wrong_block_is_red_and_its_rows_are_indexed():
     red = (colours[..., 0] > colours[..., 2] + 0.2).reshape(2, 2, 9, 4)
     assert red[:, 1, 0].all()
     assert red.sum() == red[:, 1, 0].size
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("feature", "point, parity, component")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("features", "row, parities, components")
     assert axes.get_yticklabels()[3].get_text() == "0, 1, 0"
 
 
@@ -41,7 +41,9 @@ def test_gradients_get_up_to_three_panels():
 
 def test_a_headline_is_not_read_as_a_formula():
     finding = finding_of("bias_on_vectors", f"dense.output,{DENSE}")
-    assert error_png(dataclasses.replace(finding, headline="$\\oops$ \x1b")).startswith(b"\x89PNG")
+    assert as_png(error_figure(dataclasses.replace(finding, headline="$\\oops$ \x1b"))).startswith(
+        b"\x89PNG"
+    )
 
 
 def test_a_finding_with_no_values_is_refused():

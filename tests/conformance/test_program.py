@@ -16,10 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refnn.conformance import Program, check, replay
-from refnn.conformance.limits import NAMES
-from refnn.conformance.program import parse_greeting, parse_reply
-from refnn.conformance.subject import FUNCTIONS
-from tests.conformance.samples import DENSE, JSON_VALUES
+from refnn.conformance.calling.program import parse_greeting, parse_reply, split
+from refnn.conformance.calling.subject import function_names
+from tests.conformance.samples import DENSE, JSON_VALUES, LIMIT_KEYS
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/backend.js"
 needs_node = pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
@@ -187,7 +186,7 @@ def test_a_program_outside_its_block_is_refused():
 
 def test_the_protocols_lines():
     line = b'\xef\xbb\xbfready {"protocol": 1, "functions": [], "limits": {"nhead": 2}}\r\n'
-    assert parse_greeting(line) == ([], {"nhead": 2})
+    assert parse_greeting(line) == ([], {"nhead": 2}, None)
     assert parse_reply(b"ok\r\n") is None
     assert parse_reply(b"error\r\n") == ""
     with pytest.raises(ValueError, match='expected "protocol": 1'):
@@ -203,10 +202,25 @@ def test_any_line_is_read_or_refused(start, rest):
 
 @given(
     st.just(1) | JSON_VALUES,
-    st.lists(st.sampled_from(FUNCTIONS)) | JSON_VALUES,
-    st.dictionaries(st.sampled_from(NAMES), JSON_VALUES, max_size=2) | JSON_VALUES,
+    st.lists(st.sampled_from(function_names())) | JSON_VALUES,
+    st.dictionaries(st.sampled_from(LIMIT_KEYS), JSON_VALUES, max_size=2) | JSON_VALUES,
 )
 def test_any_greeting_is_read_or_refused(protocol, functions, limits):
     text = json.dumps({"protocol": protocol, "functions": functions, "limits": limits})
     with contextlib.suppress(ValueError):
-        assert set(parse_greeting(b"ready " + text.encode())[0]) <= set(FUNCTIONS)
+        assert set(parse_greeting(b"ready " + text.encode())[0]) <= set(function_names())
+
+
+def test_a_windows_path_keeps_its_backslashes():
+    assert split(r'"C:\My Tools\node.exe" ports\a.js') == [r"C:\My Tools\node.exe", r"ports\a.js"]
+    assert split(r"node my\ port.js", is_windows=False) == ["node", "my port.js"]
+
+
+def test_a_full_disk_blames_no_program(monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("refnn.conformance.calling.program.write_case", full)
+    code = """print('ready {"protocol": 1, "functions": ["dense_forward"]}', flush=True); input()"""
+    with Program([sys.executable, "-c", code]) as program, pytest.raises(OSError, match="No space"):
+        check(program)

@@ -13,6 +13,7 @@ from refnn.conformance import Program, suite
 USERS_FILE = """
 from refnn.backends.numpy import Numpy
 from refnn.conformance import suite
+from refnn.conformance.targets.starters import softmax
 
 only = ["dense.rotation", "dense.no_mixing", "encoder.padded_outputs"]
 backend = Numpy(["bias_on_vectors", "padded_outputs_zeroed"])
@@ -21,6 +22,7 @@ known = {"dense.rotation": "the bias leaks", "*.no_mixing-float32": "fixed long 
 
 test_plain = suite(backend, ["float32", "float16"], effort=0.02, only=only)
 test_known = suite(backend, effort=0.02, only=only, expected_failures=known, strict=True)
+test_some = suite(softmax, effort=0.02, only="softmax.[og]*")
 test_empty = suite(object(), only="dense.output")
 """
 
@@ -40,9 +42,11 @@ def test_outcomes(tmp_path, workers):
         "test_plain[dense.rotation-float32]": "failure",
         "test_plain[dense.no_mixing-float32]": "passed",
         "test_plain[encoder.padded_outputs-float32]": "pytest.xfail",
-        "test_plain[dense.rotation-float16]": "pytest.skip",
-        "test_plain[dense.no_mixing-float16]": "pytest.skip",
-        "test_plain[encoder.padded_outputs-float16]": "pytest.skip",
+        "test_plain[dense.rotation-float16]": "failure",  # asked for by name
+        "test_plain[dense.no_mixing-float16]": "failure",
+        "test_plain[encoder.padded_outputs-float16]": "failure",
+        "test_some[softmax.output-float32]": "passed",
+        "test_some[softmax.gradients-float32]": "pytest.skip",
         "test_known[dense.rotation-float32]": "pytest.xfail",
         "test_known[dense.no_mixing-float32]": "passed",
         "test_known[encoder.padded_outputs-float32]": "failure",

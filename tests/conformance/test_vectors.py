@@ -10,12 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from refnn.conformance import CATALOGUE, judge_results, read_case, write_vectors
-from refnn.conformance.limits import NAMES, Limits
-from refnn.conformance.recipe import Recipe
-from refnn.conformance.reference import Reference
-from refnn.conformance.vectors import read_limits
-from tests.conformance.samples import JSON_VALUES, SMALL_LIMITS
+from refnn.conformance import CATALOGUE, TARGETS, judge_results, read_case, write_vectors
+from refnn.conformance.cases.recipe import Recipe
+from refnn.conformance.files.vectors import read_limits
+from refnn.conformance.judging.reference import Reference
+from tests.conformance.samples import JSON_VALUES, LIMIT_KEYS, SMALL_LIMITS, limits_of
 
 OPTIONS = {"effort": 0.01, "limits": SMALL_LIMITS}
 
@@ -32,11 +31,9 @@ def computed(path, deviation=None, steps=True, gradients=True):
     port = Reference(case, [CATALOGUE[deviation]] if deviation else [], dtype=np.float32)
     arrays = port.results(gradients=False)
     if gradients:
-        grads = port.results(gradients=True)
-        arrays |= {"dx": grads.pop("x")} | {f"grads.{name}": g for name, g in grads.items()}
+        arrays |= port.results(gradients=True)
     if steps and case.layer == "encoder":
-        values = port.layer.with_steps(port.setup.steps).intermediates(case.x, **case.masks)
-        arrays |= {f"steps.{name}": value for name, value in values.items()}
+        arrays |= port.results(extras=case.target.intermediates(case))
     return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
 
@@ -81,7 +78,8 @@ def test_the_same_seed_gives_the_same_bytes(vectors, tmp_path):
 def test_the_manifest_lists_the_cases_which_keep_to_the_limits(vectors):
     names = json.loads((vectors / "manifest.json").read_text())["cases"]
     assert sorted(names) == sorted(path.name for path in vectors.glob("*.safetensors"))
-    assert all(Limits(SMALL_LIMITS).admits(read_case(vectors / name)[0]) for name in names)
+    for case in (read_case(vectors / name)[0] for name in names):
+        assert limits_of(case.layer, SMALL_LIMITS).admits(case)
 
 
 def test_right_results_pass_and_a_missing_or_broken_one_fails(vectors, tmp_path):
@@ -150,12 +148,21 @@ def test_limits_are_read_as_editors_save_them(tmp_path, encoding):
 
 
 @settings(max_examples=300)
-@given(st.dictionaries(st.sampled_from(NAMES), JSON_VALUES, max_size=2) | JSON_VALUES)
+@given(st.dictionaries(st.sampled_from(LIMIT_KEYS), JSON_VALUES, max_size=2) | JSON_VALUES)
 def test_any_limits_are_usable_or_refused(declared):
-    limits = None
-    with contextlib.suppress(ValueError):
-        limits = Limits(declared)
-    if limits:
-        assert Limits(json.loads(json.dumps(limits.summary()))).summary() == limits.summary()
-        for layer in ("encoder", "dense"):
-            assert limits.fit(Recipe(layer, "float32")).layer == layer
+    for target in TARGETS:
+        limits = None
+        with contextlib.suppress(ValueError):
+            limits = limits_of(target, declared)
+        if limits:
+            again = limits_of(target, json.loads(json.dumps(limits.summary())))
+            assert again.summary() == limits.summary()
+            assert limits.fit(Recipe(limits.target, "float32")).target is limits.target
+
+
+def test_two_runs_cannot_write_to_one_folder(tmp_path):
+    def intruding(*_):
+        with pytest.raises(FileExistsError, match="another run"):
+            write_vectors(tmp_path, seed=1, layer="softmax", effort=0.01)
+
+    assert write_vectors(tmp_path, layer="softmax", effort=0.01, progress=intruding)

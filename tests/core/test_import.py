@@ -37,6 +37,6 @@ def test_import_loads_no_other_package():
     assert set(loaded) - {"numpy", "autograd"} == {"refnn"}
 
 
-@pytest.mark.parametrize("module", ["refnn"])
+@pytest.mark.parametrize("module", ["refnn", "refnn.conformance"])
 def test_import_changes_no_global_state(module, tmp_path):
     subprocess.run([sys.executable, "-c", STATE.format(module=module)], check=True, cwd=tmp_path)

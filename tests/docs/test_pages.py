@@ -12,7 +12,7 @@ from refnn.conformance import PROPERTIES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FRAMEWORKS = {"torch", "jax", "flax", "e3x", "e3nn", "mlx", "onnx", "onnxruntime"}
+FRAMEWORKS = {"torch", "jax", "flax", "e3x", "e3nn", "mlx", "onnx", "onnxruntime", "transformers"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

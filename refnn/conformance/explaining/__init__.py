@@ -1,0 +1,1 @@
+"""From failed cases to findings: shrink them, and name their cause."""

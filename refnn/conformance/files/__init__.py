@@ -1,0 +1,1 @@
+"""Case files, golden vectors and folders of results."""

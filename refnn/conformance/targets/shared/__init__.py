@@ -1,0 +1,1 @@
+"""What all targets share: properties, families of values, and the making of deviations."""

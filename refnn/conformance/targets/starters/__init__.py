@@ -1,0 +1,1 @@
+"""The backends that `refnn new` writes, one for each built-in target."""
