@@ -33,7 +33,7 @@ def replay(backend: Any, source: FilePath, products: str | None = None) -> Repor
         results.append(PropertyResult.of(prop, trials, reason or "the limits exclude this case"))
         failed += [trial for trial in trials if trial.kind]
     if subject and failed:
-        found = findings(failed, LiveEvidence(subject, plan_for(subject, case.dtype, 0, 0.5), case))
+        found = findings(failed, LiveEvidence(subject, plan_for(subject, case.dtype, 0, 0.1), case))
     name, replay_prefix = names_of(backend)
     return Report(
         name,

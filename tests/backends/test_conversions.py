@@ -29,7 +29,7 @@ def test_one_merged_mask_blocks_the_same_keys(mask, padding):
     one = merged(four_dimensional(4, 2, case.config.is_causal, **case.masks))
     blocked = one if one.dtype == bool else one < -1e30
     assert blocked.any()
-    np.testing.assert_array_equal(np.broadcast_to(blocked, (2, 2, 4, 4)), case.blocked())
+    np.testing.assert_array_equal(np.broadcast_to(blocked, (2, 2, 4, 4)), case.target.blocked(case))
 
 
 @each_bias

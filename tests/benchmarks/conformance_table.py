@@ -37,11 +37,11 @@ class Row:
 
 
 # A variant runs the properties that its difference bears on.
-OUTPUT, DROPOUT = ("encoder.output",), ("encoder.dropout_*",)
+OUTPUT, DROPOUT = ("encoder.output",), ("encoder.dropout_[ab]*",)
 ROWS = [
-    Row("torch", "torch", 1),
-    Row("torch-fastpath", "torch", 0.5),
-    Row("fastpath, boolean masks", "torch", 0.5, source=f"{VARIANTS}:BooleanMasks"),
+    Row("torch", "torch", 0.5),
+    Row("torch-fastpath", "torch", 0.2),
+    Row("fastpath, boolean masks", "torch", 0.2, source=f"{VARIANTS}:BooleanMasks"),
     Row("fastpath, tanh GELU", "torch", 0.5, FLOAT32, f"{VARIANTS}:TanhGelu", only=OUTPUT),
     Row(
         "fastpath, is_causal alone",
@@ -51,9 +51,9 @@ ROWS = [
         f"{VARIANTS}:CausalFlagAlone",
         only=OUTPUT,
     ),
-    Row("onnxruntime", "onnxruntime torch", 0.5),
-    Row("onnxruntime, opset 18", "onnxruntime torch", 0.5, FLOAT32, "onnxruntime", {"opset": 18}),
-    Row("flax", "flax jax", 0.05),
+    Row("onnxruntime", "onnxruntime torch", 0.2),
+    Row("onnxruntime, opset 18", "onnxruntime torch", 0.2, FLOAT32, "onnxruntime", {"opset": 18}),
+    Row("flax", "flax jax", 0.02, ("float32", "float16")),
     Row(
         "flax, default variance",
         "flax jax",
@@ -66,7 +66,7 @@ ROWS = [
     Row(
         "flax, default dropout",
         "flax jax",
-        0.25,
+        0.1,
         FLOAT32,
         "flax",
         {"broadcast_dropout": True},
@@ -80,14 +80,14 @@ ROWS = [
         f"{VARIANTS}_flax:LongFloat16",
         only=("encoder.gradients",),
     ),
-    Row("mlx", "mlx", 0.5),
+    Row("mlx", "mlx", 0.2),
     Row("mlx, stock dropout", "mlx", 0.25, FLOAT32, "mlx", {"stock_dropout": True}, DROPOUT),
-    Row("e3x", "e3x jax", 1),
-    Row("e3nn", "e3nn torch", 1),
+    Row("e3x", "e3x jax", 0.1),
+    Row("e3nn", "e3nn torch", 0.3),
     Row("torch-math", "torch", 0.3),
     Row("torch-flash", "torch", 0.3),
     Row("torch-flex", "torch", 0.1),
-    Row("torch-kernels", "torch", 1),
+    Row("torch-kernels", "torch", 0.5),
     Row("jax", "flax jax", 0.02, ("float32", "bfloat16")),
     Row("onnxruntime-kernels", "onnxruntime", 0.5),
 ]

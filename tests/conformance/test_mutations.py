@@ -61,14 +61,8 @@ def test_the_search_for_a_failure_can_come_up_empty():
 
 @pytest.mark.parametrize("name", [n for n, d in CATALOGUE.items() if d.shows_in == "edge"])
 def test_an_edge_convention_is_named_and_fails_only_under_strict(name):
-    only = [
-        "encoder.output",
-        "encoder.keyless*",
-        "*_padding",
-        "*padded*",
-        "*large*",
-        "linear.subn*",
-    ]
+    only = ["encoder.output", "encoder.keyless*", "*_padding", "*padded*", "*large*"]
+    only = ["linear.output", "linear.subnormals"] if name == "subnormals_flushed" else only
     run = functools.partial(check, Numpy(name), "float16", only=only)
     lenient, strict = run(effort=0.1), run(effort=0.1, strict=True)
     assert (lenient.passed, lenient.diagnoses) == (True, [])

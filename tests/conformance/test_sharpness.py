@@ -5,7 +5,7 @@ import pytest
 
 import refnn
 from refnn.backends.numpy import Numpy
-from refnn.conformance import assert_gradients_match, assert_matches, check
+from refnn.conformance import assert_gradients_match, assert_matches, check, replay
 from tests.ports.hardware import HARDWARE
 
 
@@ -92,3 +92,33 @@ def test_pytorchs_autocast_is_named_and_passes_once_declared():
     assert_matches(y, layer, x, dtype="float32", products="bfloat16")
     with pytest.raises(AssertionError, match="with bfloat16 products"):
         assert_matches(y, layer, x, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    "reference", [refnn.IrrepDense(64), refnn.Linear(64)], ids=["dense", "linear"]
+)
+def test_an_accumulator_may_start_at_a_large_bias(reference):
+    rng = np.random.default_rng(0)
+    x, weight, bias = (
+        rng.normal(size=shape).astype("float32") for shape in ((64, 1, 1, 512), (512, 64), 64)
+    )
+    y = (bias := 60 * bias)
+    for n in range(512):
+        y = y + x[..., n, None] * weight[n]
+    is_dense = isinstance(reference, refnn.IrrepDense)
+    params = (
+        {"0+.kernel": weight, "0+.bias": bias} if is_dense else {"weight": weight.T, "bias": bias}
+    )
+    assert_matches(y, reference.with_parameters(params), x)
+
+
+def test_values_that_all_round_one_way_are_no_fault():
+    case = "layer_norm.output,dtype=bfloat16,family=offset,seed=409436,features=2,weight=False"
+    assert replay("numpy", f"{case},leading_axes=2,rows=5003").passed
+
+
+def test_pytorchs_gelu_near_zero_is_no_fault():
+    pytest.importorskip("torch")
+    case = "activation.output,family=tiny,seed=442788,features=106,activation=gelu,leading_axes=3"
+    case += ",rows=2"
+    assert replay("torch-kernels", case).passed

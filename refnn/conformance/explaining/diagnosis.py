@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from refnn.conformance.calling.observation import Observation
-from refnn.conformance.calling.reference_backend import ReferenceBackend
 from refnn.conformance.cases.formats import PRODUCTS
+from refnn.conformance.explaining.agreement import agrees, explains, injected
 from refnn.conformance.explaining.conditions import separating
 from refnn.conformance.explaining.screen import (
     LARGE,
@@ -24,11 +24,8 @@ from refnn.conformance.explaining.screen import (
     Yardstick,
     plausible,
     size_of,
-    slack,
 )
-from refnn.conformance.judging.reference import would_deviate
 from refnn.conformance.judging.rounding import Arithmetic
-from refnn.conformance.judging.verdict import STAGES
 from refnn.conformance.targets.shared.deviation import CATALOGUE, Deviation, variants
 
 Fresh = Callable[[bool], Iterable[Observation]]  # gradients or outputs on unseen cases
@@ -98,30 +95,6 @@ def diagnose(failures: Sequence[Observation], fresh: Fresh | None = None) -> Dia
     return found
 
 
-def agrees(candidate: Candidate, seen: Observation) -> bool:
-    if not would_deviate(seen.case, candidate, seen.training):
-        return seen.verdict.passed
-    expectation = seen.expecting(candidate)
-    # Within the reference's tolerance, which is known already, is enough.
-    if seen.expectation.margin_at(1, seen.results, expectation.exact) < 0.5:
-        return True
-    if (verdict := expectation.judge(seen.results)).passed:
-        return True
-    if expectation.reference.met_keyless:
-        return True  # what such a query gives may spread to others
-    if any(deviation.fragile for deviation in candidate):  # where it breaks, anything may come out
-        return not seen.is_finite or verdict.margin < 3 or verdict.quality != "conclusive"
-    if seen.case.format.is_half or not np.isfinite(verdict.margin):
-        return False
-    # A deviation's own arithmetic is not modelled to the last place.
-    exact = expectation.exact
-    forgiven = {
-        n: np.where(np.abs(x - exact[n]) <= slack(x, seen.case), exact[n], x)
-        for n, x in seen.results.items()
-    }
-    return expectation.margin_at(STAGES[1], forgiven) < 3
-
-
 class Search:
     """For extensions of `base` that explain `failures`: all outputs, or all gradients."""
 
@@ -156,7 +129,8 @@ class Search:
         first = self.failures[0]
         if self.fresh is None and sum(x.size for x in first.results.values()) < FEWEST_ALONE:
             return []
-        return self.singles() or self._products() or self._conditional() or self._pairs()
+        found = self.singles() or self._products() or self._conditional()
+        return found or (self._pairs() if self.witnesses[0].size <= LARGE else [])
 
     def singles(self, most_rank: int = 9) -> list[Candidate]:
         for group in self._groups(most_rank):
@@ -180,7 +154,7 @@ class Search:
 
     def _false_alarms(self, candidate: Candidate) -> int:
         right = (seen for seen in self._fresh() if candidate[-1].fragile and seen.verdict.passed)
-        return sum(not _injected(candidate, seen).is_finite for seen in right)
+        return sum(not injected(candidate, seen).is_finite for seen in right)
 
     def _groups(self, most_rank: int) -> Iterator[list[Deviation]]:
         """The deviations of each rank, with their sites and any listed numbers."""
@@ -205,7 +179,7 @@ class Search:
             for seen in itertools.islice(self._fresh(), 60)
             if size_of(seen) < LARGE / 4 and seen.verdict.passed
         )
-        if self.witnesses[0].size > LARGE and (right := list(itertools.islice(passing, 6))):
+        if self.witnesses[0].size > LARGE and (right := list(itertools.islice(passing, 2))):
             # Only large cases fail, and they are costly. So what shows on small ones comes last.
             sticks = [
                 Yardstick(seen, self.base, list(seen.results), Budget(np.inf)) for seen in right
@@ -240,12 +214,12 @@ class Search:
                     w.fitted(deviation, others)
                     for w in self.witnesses[: 1 + 2 * (len(deviation.fitted) > 3)]
                 )
-                number = next((fit for fit in fits if fit is not None), None)
-                numbers = (
-                    []
-                    if number is None
-                    else [*plausible(number, first.seen.case), *deviation.fitted]
-                )
+                found = [fit for fit in fits if fit is not None]
+                numbers = [
+                    n
+                    for fit in found
+                    for n in (*plausible(fit, first.seen.case), *deviation.fitted)
+                ]
                 tried = list(map(deviation.with_number, dict.fromkeys(numbers)))
             for candidate in ((each, *others) for each in tried):
                 # The yardstick is the reference's, not the candidate's, so one miss may be
@@ -280,24 +254,25 @@ class Search:
 
     def _is_confirmed(self, candidate: Candidate) -> bool:
         """Agreeing where nothing is wrong, or nothing is judged, is not enough."""
+        self.budget.left -= 16 * self.witnesses[0].size
         if not all(agrees(candidate, seen) for seen in self.failures):
             return False
         if (
             candidate[-1].fragile
-            and np.mean([_explains(candidate, seen) for seen in self.failures]) < 0.6
+            and np.mean([explains(candidate, seen) for seen in self.failures]) < 0.6
         ):
             return False
         if self.fresh is None:
-            return _explains(candidate, self.failures[0])
+            return explains(candidate, self.failures[0])
         explained = 0
         for seen in self._fresh():
             if not agrees(candidate, seen):
                 if len(self.partial) < 6 and any(
-                    _explains(candidate, seen) for seen in self.failures[:3]
+                    explains(candidate, seen) for seen in self.failures[:3]
                 ):
                     self.partial.append(candidate)
                 return False
-            explained += explained < TO_EXPLAIN and _explains(candidate, seen)
+            explained += explained < TO_EXPLAIN and explains(candidate, seen)
         return explained >= TO_EXPLAIN and self._false_alarms(candidate) < 3
 
     def _products(self) -> list[Candidate]:
@@ -354,35 +329,6 @@ class Search:
                 alone = found[0][len(first) :]  # the first may have been a poor fit of the second
                 return [c for c in (alone, found[0]) if self._is_confirmed(c)][:1]
         return []
-
-
-def _explains(candidate: Candidate, seen: Observation) -> bool:
-    """Whether an observation that the candidate agrees with is a failure that it predicts."""
-    if seen.verdict.passed:
-        return False
-    if seen.is_finite and not any(deviation.fragile for deviation in candidate):
-        expectation = seen.expecting(candidate)
-        verdict = expectation.judge(seen.results)
-        quality = verdict.quality if verdict.passed or not expectation.reference.met_keyless else ""
-        # A deviation that shrinks the result may leave rounding large beside it.
-        return quality == "conclusive" or (
-            quality == "coarse" and expectation.margin_at(STAGES[1], seen.expectation.exact) > 4
-        )
-    # Such a formula has wide tolerances, so it must itself fail here, and in the same way.
-    again = _injected(candidate, seen)
-    is_alike = seen.is_finite or not again.is_finite  # a guard may turn its NaN into zeros
-    return is_alike and not seen.expectation.judge(again.results).passed
-
-
-def _injected(candidate: Candidate, seen: Observation) -> Observation:
-    results = ReferenceBackend([*seen.given, *candidate]).results(
-        seen.case, seen.gradients, seen.training
-    )
-    return dataclasses.replace(
-        seen,
-        results={n: x.astype(np.float64) for n, x in results.items() if n in seen.results},
-        forward=None,
-    )
 
 
 def in_words(candidate: Candidate) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 from refnn.conformance.calling.observation import Observation
 from refnn.conformance.calling.subject import RAISED
 from refnn.conformance.cases.case import Case
-from refnn.conformance.explaining.diagnosis import Diagnosis, Fresh, agrees, diagnose, in_words
+from refnn.conformance.explaining.agreement import agrees
+from refnn.conformance.explaining.diagnosis import Diagnosis, Fresh, diagnose, in_words
 from refnn.conformance.explaining.screen import Candidate
 from refnn.conformance.judging.verdict import hasty
 from refnn.conformance.reporting.report import Example, Finding

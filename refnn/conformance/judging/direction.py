@@ -5,6 +5,7 @@ is 1 if the backend has that deviation and 0 if not, while rounding averages out
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +63,27 @@ def below_rounding(expectation: Expectation, results: Arrays, verdict: Verdict) 
     errors = expectation.in_tolerances(results, expectation.rows)
     unit = 2.0 ** -min(case.format.bits, PRODUCTS[case.products].bits if case.products else 99)
 
+    @functools.cache
+    def rounded_once() -> Arrays:
+        best = {
+            name: case.format.rounded(x) for name, x in expectation.exact.items() if name in results
+        }
+        return expectation.in_tolerances(best, expectation.rows)
+
     def fit(deviation: Deviation) -> Fit:
         reference = Reference(case, [*expectation.reference.deviations, deviation])
         if not reference.deviates:
             return Fit(0, np.inf, 0)
         moved = reference.results(gradients, extras=expectation.extras)
-        return fitted(errors, expectation.in_tolerances(moved, expectation.rows))
+        effects = expectation.in_tolerances(moved, expectation.rows)
+        found = fitted(errors, effects)
+        # Values that crowd at one number, as a norm of two features gives, all round one way.
+        if (
+            found.error < abs(found.slope) / 10
+            and fitted(rounded_once(), effects).slope / found.slope > 0.3
+        ):
+            return Fit(0, np.inf, 0)
+        return found
 
     def is_present(found: Fit) -> bool:
         return found.error < SURE and abs(found.slope - 1) < 0.1 + 3 * found.error

@@ -64,6 +64,10 @@ class Noisy(Watched):
         if getattr(source, "terms", 0):
             self.terms, self.addends = source.terms, source.addends
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        self.__array_finalize__(value)  # a buffer of products may get its bias later
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(map(is_traced, inputs)):  # autograd unwraps its own values first
             return NotImplemented
@@ -227,7 +231,8 @@ def _rounded(
     elif name in ("ndtr", "erf"):
         # Backends take Φ as (1 + erf) / 2, with an erf that is good to a few last places.
         erf = y if name == "erf" else rounding.rounded(2 * y - 1)
-        erf = erf + rounding.jitter(2 * rounding.wide.unit * erf, y.shape)
+        size = np.abs(erf) + 0.25 * (name == "ndtr")  # a polynomial erf has an absolute error
+        erf = erf + rounding.jitter(2 * rounding.wide.unit * size, y.shape)
         return erf if name == "erf" else (1 + erf) / 2
     elif name == "divide" and (shift := getattr(inputs[0], "shift", None)) is not None:
         return rounding.weighted(y, shift) if y.ndim == shift.ndim > 0 else y

@@ -12,7 +12,7 @@ from refnn.conformance.targets import (  # noqa: I001  (in the order that they r
     softmax,
     activation,
 )
-from refnn.conformance.targets.shared import general  # noqa: F401  (adds its deviations)
+from refnn.conformance.targets.shared import general, indexing  # noqa: F401  (add their deviations)
 from refnn.conformance.targets.target import TARGETS, Target
 
 __all__ = [

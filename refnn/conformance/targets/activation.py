@@ -117,6 +117,7 @@ _replacing(
     ACTIVATIONS["gelu"],
     lacks=True,
     subtle=True,
+    rank=1,
 )
 _replacing("gelu_as_silu", "SiLU in place of GELU", ("gelu",), ACTIVATIONS["silu"])
 _replacing(

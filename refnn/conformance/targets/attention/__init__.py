@@ -4,6 +4,7 @@ from refnn.conformance.targets.attention import (  # noqa: F401  (each adds its 
     deviations,
     dropout,
     mask_deviations,
+    position_deviations,
     properties,
 )
 from refnn.conformance.targets.attention.target import TARGET

@@ -143,6 +143,11 @@ class AttentionTarget(Target):
             planner.each_size(["plain"], "batch", "queries", "keys", "head_dim", "value_dim"),
             [deal(["plain"], key_heads=count, groups=group) for count, group in heads],
             [deal(["plain"], **fixed) for fixed in decoding * 2],
+            # The diagonal ends on the first key of a tile.
+            [
+                planner.alone(["plain"], **simplest | {"is_causal": True, "queries": n, "keys": n})
+                for n in (17, 33, 65, 129)
+            ],
             [
                 deal(["plain"], **simplest | fixed | {"is_causal": n % 2 == 0})
                 for n, fixed in enumerate(same * 2)

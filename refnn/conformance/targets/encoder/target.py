@@ -83,7 +83,17 @@ class EncoderTarget(LayerTarget):
         long += [
             deal(["attention"], length=n, batch=1, nhead=2, padding="none") for n in (257, 515)
         ]
-        long.append(deal(["attention"], length=300, batch=1, nhead=1, head_dim=4, mask="causal"))
+        long.append(
+            deal(
+                ["attention"],
+                length=300,
+                batch=1,
+                nhead=1,
+                head_dim=4,
+                mask="causal",
+                padding="none",
+            )
+        )
         lengths = [deal(["attention"], length=n, nhead=2) for n in (1, 2, 8, *EDGES, *EDGES[2::3])]
         lengths += [deal(["steady_gates", "sharp_logits"], length=n, nhead=2) for n in EDGES[2::3]]
         widths = [deal(["attention"], nhead=1 + n % 2, head_dim=n) for n in (*EDGES, 1, 8, 24, 80)]
@@ -240,7 +250,7 @@ class EncoderTarget(LayerTarget):
     def keyless(self, case: Case) -> Array:
         """(batch, query), True where some head leaves the query no key."""
         if case.src_mask is not None:
-            return np.asarray(self.blocked(case).all(-1).any(1))
+            return np.any(self.blocked(case).all(-1), axis=1)
         padded = self.padded(case)
         return (
             np.logical_and.accumulate(padded, 1)
