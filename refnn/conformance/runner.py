@@ -16,7 +16,7 @@ from refnn.conformance.explaining.findings import findings
 from refnn.conformance.explaining.live import LiveEvidence
 from refnn.conformance.judging.verdict import hasty
 from refnn.conformance.reporting.coverage import covered, untried
-from refnn.conformance.reporting.report import PropertyResult, Report
+from refnn.conformance.reporting.report import LACKS, PropertyResult, Report
 from refnn.conformance.targets import TARGETS
 from refnn.conformance.targets.shared.functions import require_trustworthy
 from refnn.conformance.targets.shared.property import Property
@@ -201,7 +201,7 @@ def check_numbers(seed: Any, effort: Any, explore: Any = 0) -> None:
 
 def reason_to_skip(subject: Subject | None, prop: Property, dtype: str) -> str:
     if subject is None or not subject.has(prop.needs):
-        return f"the backend has no {prop.target.name}_{prop.needs}"
+        return f"{LACKS}{prop.target.name}_{prop.needs}"
     if not subject.limits.allows("dtype", dtype):
         return f"the limits exclude {dtype}"
     if prop.needs_memory and getattr(subject.backend, "shares_memory", True) is False:

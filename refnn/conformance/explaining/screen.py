@@ -144,8 +144,8 @@ class Yardstick:
         starts = list(deviation.fitted or ())
         starts += [15 / 16, 17 / 16] if starts == [0.5, 2] else []  # a factor is often near 1
         points = list(filter(None, map(at, starts)))
-        if len(points) == 1:
-            points += filter(None, [at(points[0][1] * 0.9)])
+        if len(points) == 1 or (points and len(starts) > 4):  # a slope near the best of them
+            points += filter(None, [at(min(points, key=lambda point: point[0])[1] * 0.97)])
         start = self.start.rms**2 * (len(points[0][2]) if points else 0)
         for step in range(12):
             if len(points := sorted(points, key=lambda point: point[0])[:3]) < 2:
@@ -154,7 +154,8 @@ class Yardstick:
                 points[0],
                 points[1 + (step % 3 == 2 and len(points) > 2)],
             )
-            if step > 0 and least > start * (0.9 if step < 3 else 0.3):
+            patience = 3 if len(starts) > 4 else 1  # thresholds have kinks
+            if step >= patience and least > start * (0.9 if step < patience + 2 else 0.3):
                 return None
             slope = (second - first) / (b - a)
             number = float(a - first @ slope / (slope @ slope))
@@ -167,9 +168,17 @@ class Yardstick:
             # A threshold or an ε has no effect, or a wild one, far on the wrong side.
             point = at(number)
             if point is None or point[0] > max(p[0] for p in points):
-                point = at(a * 0.6 + 0.4 * b) if step % 2 else at(a * (1.3 if number > a else 0.6))
+                point = at(a + (min(max(number, a / 2, key=abs), 2 * a, key=abs) - a) / (2 + step))
             points += [point] if point and all(point[1] != p[1] for p in points) else []
-        return min(points, key=lambda point: point[0])[1]
+        least, best, _ = min(points, key=lambda point: point[0])
+        if len(starts) <= 4 or least < 4 * len(points[0][2]):
+            return best
+        from scipy.optimize import minimize_scalar  # a kink has stopped the secants
+
+        bounds, options = sorted((0.7 * best, 1.4 * best)), {"maxiter": 24}
+        return float(
+            minimize_scalar(lambda n: (at(n) or [start])[0], bounds=bounds, options=options).x
+        )
 
 
 def plausible(number: float, case: Case) -> Iterator[float | Law]:

@@ -231,7 +231,7 @@ def _rounded(
     elif name in ("ndtr", "erf"):
         # Backends take Φ as (1 + erf) / 2, with an erf that is good to a few last places.
         erf = y if name == "erf" else rounding.rounded(2 * y - 1)
-        size = np.abs(erf) + 0.25 * (name == "ndtr")  # a polynomial erf has an absolute error
+        size = erf if name == "erf" else 1  # a polynomial for Φ has an absolute error
         erf = erf + rounding.jitter(2 * rounding.wide.unit * size, y.shape)
         return erf if name == "erf" else (1 + erf) / 2
     elif name == "divide" and (shift := getattr(inputs[0], "shift", None)) is not None:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from refnn.conformance.reporting import coverage
-from refnn.conformance.reporting.report import Finding, PropertyResult, Report
+from refnn.conformance.reporting.report import LACKS, Finding, PropertyResult, Report
 from refnn.core.names import printable
 
 _STYLES = {"passed": "green", "failed": "bold red", "differs": "yellow", "inconclusive": "yellow"}
@@ -56,6 +56,10 @@ def show(report: Report, console: Console, table: bool = False) -> None:
             table or report.unmet or not checked or "their cases" not in result.reason
         ):
             skipped[result.reason].append(result.name)
+    # One line for all the functions that it lacks.
+    if len(lacking := [reason for reason in skipped if reason.startswith(LACKS)]) > 1:
+        functions = ", ".join(reason.removeprefix(LACKS) for reason in lacking)
+        skipped[LACKS + functions] = [name for reason in lacking for name in skipped.pop(reason)]
     for reason, names in skipped.items():
         listed = ", ".join(names) if len(names) <= 4 else f"{len(names)} properties"
         console.print(_text(f"Not checked, as {reason}: {listed}."))

@@ -14,6 +14,8 @@ from refnn.conformance.targets.shared.property import Property
 from refnn.conformance.trial import Trial
 from refnn.core.arrays import Arrays
 
+LACKS = "the backend has no "  # starts the reason for which a property is not checked
+
 
 @dataclass(frozen=True)
 class PropertyResult:

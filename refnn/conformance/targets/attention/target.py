@@ -185,6 +185,8 @@ class AttentionTarget(Target):
         ]
 
     def allowed(self, values: dict[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+        if "float" not in values["mask"]:
+            values = values | {"mask_gradient": [False]}
         return (
             dict.fromkeys(
                 ("queries", "keys") if "length" in values else (), values.get("length", ())
