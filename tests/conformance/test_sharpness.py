@@ -122,3 +122,10 @@ def test_pytorchs_gelu_near_zero_is_no_fault():
     case = "activation.output,family=tiny,seed=442788,features=106,activation=gelu,leading_axes=3"
     case += ",rows=2"
     assert replay("torch-kernels", case).passed
+
+
+def test_truncation_does_not_excuse_a_slip_of_five_parts_in_a_million():
+    x = np.random.default_rng(0).normal(size=(2, 10, 32)).astype("float32")
+    layer = refnn.TransformerEncoderLayer(4, 64).init(x, rng=0)
+    with pytest.raises(AssertionError):
+        assert_matches(layer(x) * np.float32(1 - 5e-6), layer, x)

@@ -56,7 +56,7 @@ def test_a_prefix_reads_nothing_else(tmp_path):
     ("content", "message"),
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
-        (gzip.compress(b"X\n\0\0\0\3"), r"\.rds.*safe_save_file"),
+        (gzip.compress(b"X\n\0\0\0\3", mtime=0), r"\.rds.*safe_save_file"),
         (b"X\n\0\0\0\3\0\4\3\1", r"\.rds.*safe_save_file"),
         ({"0x55d0c8a3b2f0": np.ones(2), "__robj__": np.ones(2)}, "addresses.*safe_save_file"),
         ({"\x1b[2J\nweight": np.ones(2)}, r"surplus: \\x1b\[2J\\nweight"),

@@ -131,15 +131,15 @@ class Rounding(Systematic):
         variance, weight = 0.18 * count / 3, 0.18 * count / 6  # of y², and of the terms' squares
         if role == "product" and self.format.name == "float32":
             weight += 1  # each term may be three TF32 products
-            if self.habit == "truncating":
-                variance, weight = variance + (count / 6) ** 2, weight + (count / 8) ** 2 + 9
+            if self.habit == "truncating":  # a bias, which needs none of the coarser grid's room
+                variance, weight = variance + (count / 24) ** 2, weight + (count / 32) ** 2 + 1
         return y + self.jitter(unit * np.sqrt(weight * squares() + variance * y * y), y.shape)
 
     def started_at(self, y: Array, start: Array, count: float) -> Array:
         """`y` is `start` plus a product of `count` terms, whose accumulator may begin with it."""
         if self.wide.unit < self.grid.unit:
             return y
-        spread = 0.42 * count**0.5 + (count / 4 if self.habit == "truncating" else 0)
+        spread = 0.42 * count**0.5 + (count / 16 if self.habit == "truncating" else 0)
         size = np.where(np.abs(start) < 1e30, np.abs(start), 0)  # not a mask's lowest number
         return y + self.jitter(spread * self.wide.unit * size, y.shape)
 
