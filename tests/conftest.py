@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 # Whole runs of the kit, other processes, frameworks and notebooks.
 SLOW = [f"tests/{folder}/*" for folder in ("conformance", "backends", "docs", "ports")]
 SLOW += ["test_cli.py", "test_supervision.py", "test_bert.py", "test_peers.py", "test_e3x.py"]
-QUICK = ["test_assertions.py", "test_any_reference.py", "test_case_file.py", "test_locate.py"]
+QUICK = ["test_any_reference.py"]
 
 settings.register_profile(
     "repeatable",

@@ -115,6 +115,11 @@ def cast(x: Array, dtype: DTypeLike) -> Array:
 _cast = primitive(cast)
 
 
+def _gradient_dtype(x: Array) -> np.dtype[Any]:
+    dtype = np.asarray(constant(x)).dtype
+    return np.dtype(np.float64) if dtype.kind in "biu" else dtype
+
+
 @primitive
 def add_rows(rows: Array, indices: Array, count: int) -> Array:
     """`total[indices] += rows` on `count` rows of zeros, where a repeated index adds each time."""
@@ -160,7 +165,7 @@ def normal_pdf(x: Array) -> Array:
 
 defvjp(_among_zeros, lambda _, part, index, shape: lambda g: g[index])
 def_linear(_among_zeros)
-defvjp(_cast, lambda _, x, dtype: lambda g: cast(g, np.asarray(constant(x)).dtype))
+defvjp(_cast, lambda _, x, dtype: lambda g: cast(g, _gradient_dtype(x)))
 def_linear(_cast)
 defvjp(add_rows, lambda _, rows, indices, count: lambda g: g[indices])
 def_linear(add_rows)

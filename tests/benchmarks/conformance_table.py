@@ -132,7 +132,10 @@ def edge_cell(reports, edge):
         for result in report.results:
             if result.name.endswith(f".{edge}") and result.status != "not checked":
                 causes = (named(f) for f in report.findings if result.name in f.properties)
-                outcomes[dtype] = next(causes, result.status.replace("passed", "pass"))
+                if (
+                    outcomes.get(dtype, "pass") == "pass"
+                ):  # of several targets, the first that differs
+                    outcomes[dtype] = next(causes, result.status.replace("passed", "pass"))
     return by_dtype(outcomes)
 
 

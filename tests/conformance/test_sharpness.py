@@ -129,3 +129,11 @@ def test_truncation_does_not_excuse_a_slip_of_five_parts_in_a_million():
     layer = refnn.TransformerEncoderLayer(4, 64).init(x, rng=0)
     with pytest.raises(AssertionError):
         assert_matches(layer(x) * np.float32(1 - 5e-6), layer, x)
+
+
+def test_pytorchs_fused_gradient_at_sharp_logits_is_no_fault():
+    pytest.importorskip("torch")
+    case = (
+        "attention.gradients,family=sharp_logits,seed=974261,batch=2,groups=3,queries=151,keys=72"
+    )
+    assert replay("torch-flash", f"{case},head_dim=8,value_dim=8,mask=float,mask_axes=BTS").passed

@@ -9,12 +9,6 @@ from scipy import special
 from refnn.irreps import blocks, spherical_harmonics
 
 
-def sph_harm_y(degree, m, polar, azimuth):
-    if hasattr(special, "sph_harm_y"):  # from SciPy 1.15
-        return special.sph_harm_y(degree, m, polar, azimuth)
-    return special.sph_harm(m, degree, azimuth, polar)
-
-
 def scipy_harmonics(v, max_degree):
     polar = np.arctan2(np.hypot(v[:, 0], v[:, 1]), v[:, 2])
     azimuth = np.arctan2(v[:, 1], v[:, 0])
@@ -22,12 +16,13 @@ def scipy_harmonics(v, max_degree):
     for degree in range(max_degree + 1):
         racah = math.sqrt(4 * math.pi / (2 * degree + 1))
         for m in range(degree, 0, -1):
-            value = racah * math.sqrt(2) * (-1) ** m * sph_harm_y(degree, m, polar, azimuth)
+            value = racah * math.sqrt(2) * (-1) ** m * special.sph_harm_y(degree, m, polar, azimuth)
             columns += [value.real, value.imag]
-        columns.append(racah * sph_harm_y(degree, 0, polar, azimuth).real)
+        columns.append(racah * special.sph_harm_y(degree, 0, polar, azimuth).real)
     return np.stack(columns, axis=-1)
 
 
+@pytest.mark.skipif(not hasattr(special, "sph_harm_y"), reason="sph_harm is inexact near the poles")
 @pytest.mark.parametrize(("max_degree", "atol"), [(0, 1e-15), (1, 1e-15), (20, 1e-13), (80, 2e-12)])
 def test_equals_scipy(max_degree, atol):
     near_poles = [[1e-9, 0, 1], [1e-3, -2e-3, -1]]

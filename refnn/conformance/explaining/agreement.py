@@ -52,7 +52,8 @@ def explains(candidate: Candidate, seen: Observation) -> bool:
         )
     # Such a formula has wide tolerances, so it must itself fail here, and in the same way.
     again = injected(candidate, seen)
-    is_alike = seen.is_finite or not again.is_finite  # a guard may turn its NaN into zeros
+    # A guard may turn its NaN into zeros, which are far out too.
+    is_alike = again.is_finite == seen.is_finite or (seen.is_finite and seen.verdict.margin > 100)
     return is_alike and not seen.expectation.judge(again.results).passed
 
 

@@ -55,7 +55,8 @@ class Sizes:
                 continue
             # A median, as a gate that flips makes a few rows of a gradient far worse than the rest.
             whole = np.median(noise_rows[:, moved] / typical[moved], 1)
-            found = {"": np.median(rows[moved] / typical[moved]) / _bound(whole, WHOLE)}
+            share = LINE if self.gradients else WHOLE  # a fused backward pass computes twice
+            found = {"": np.median(rows[moved] / typical[moved]) / _bound(whole, share)}
             for line, sizes, noise in (
                 ("row", rows, noise_rows),
                 ("column", columns, noise_columns),
