@@ -153,8 +153,10 @@ class Search:
         return []
 
     def _false_alarms(self, candidate: Candidate) -> int:
+        """How often a fragile deviation gives NaN where the backend is right."""
         right = (seen for seen in self._fresh() if candidate[-1].fragile and seen.verdict.passed)
-        return sum(not injected(candidate, seen).is_finite for seen in right)
+        sure = (seen for seen in right if seen.verdict.quality == "conclusive")
+        return sum(not injected(candidate, seen).is_finite for seen in sure)
 
     def _groups(self, most_rank: int) -> Iterator[list[Deviation]]:
         """The deviations of each rank, with their sites and any listed numbers."""
@@ -273,7 +275,7 @@ class Search:
                     self.partial.append(candidate)
                 return False
             explained += explained < TO_EXPLAIN and explains(candidate, seen)
-        return explained >= TO_EXPLAIN and self._false_alarms(candidate) < 3
+        return explained >= TO_EXPLAIN and self._false_alarms(candidate) < 5
 
     def _products(self) -> list[Candidate]:
         """Matrix products whose operands are rounded, which the backend has not declared."""

@@ -132,7 +132,10 @@ class Rounding(Systematic):
         if role == "product" and self.format.name == "float32":
             weight += 1  # each term may be three TF32 products
             if self.habit == "truncating":  # a bias, which needs none of the coarser grid's room
-                variance, weight = variance + (count / 24) ** 2, weight + (count / 32) ** 2 + 1
+                longest = (
+                    4 * count if self.is_backward else count
+                )  # a gradient's sums may be joined
+                variance, weight = variance + (longest / 24) ** 2, weight + (longest / 32) ** 2 + 1
         return y + self.jitter(unit * np.sqrt(weight * squares() + variance * y * y), y.shape)
 
     def started_at(self, y: Array, start: Array, count: float) -> Array:

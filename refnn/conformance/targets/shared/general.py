@@ -81,6 +81,18 @@ def gradient_scaled(setup: Setup, site: str, factor: float) -> None:
     wrong_backward(setup, site, scaled)
 
 
+@deviation(
+    "the gradient of {site} alone multiplied by {number}",
+    sites=lambda case: list(case.target.inputs),
+    fitted=FACTORS,
+    shows_in="gradients",
+    subtle=True,
+    rank=3,
+)
+def input_gradient_scaled(setup: Setup, name: str, factor: float) -> None:
+    each_result(setup, lambda key, result: result * factor if key == f"d{name}" else result)
+
+
 @deviation("{number} added to the result", fitted=(0.25, -0.25), rank=3)
 def result_shifted(setup: Setup, shift: float) -> None:
     each_result(setup, lambda _, result: result + shift)
