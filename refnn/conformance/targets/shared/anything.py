@@ -1,8 +1,7 @@
 """The case that an assertion means: any module or function, with its arguments."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,13 +47,9 @@ class Call(Target):
         params = self.reference.parameters() if isinstance(self.reference, Module) else {}
         inputs = [self.args[n] for n in self.variables] or [np.zeros(1)]
         case = Case(format.name, self.config(), *inputs, params).floats_mapped(format.rounded)
-        with self.running(case, {}, True) as function:
-            self.result_shape = np.shape(
-                function(
-                    [x.astype(float) for x in case.inputs.values()],
-                    {n: p.astype(float) for n, p in case.params.items()},
-                )
-            )
+        inputs = [x.astype(float) for x in case.inputs.values()]
+        params = {name: p.astype(float) for name, p in case.params.items()}
+        self.result_shape = np.shape(self._output({}, True, inputs, params))
         return case
 
     def output_shape(self, case: Case) -> tuple[int, ...]:
@@ -92,17 +87,11 @@ class Call(Target):
             for name, step in layer.steps.items()
         }
 
-    @contextlib.contextmanager
-    def running(
-        self, case: Case, steps: Steps, local: bool
-    ) -> Iterator[Callable[[Sequence[Array], Arrays], Any]]:
-        def function(inputs: Sequence[Array], params: Arrays) -> Any:
-            args = list(self.args)
-            for position, x in zip(self.variables, inputs, strict=False):
-                args[position] = x
-            return self.called(self.model(params, steps, local), args)
-
-        yield function
+    def _output(self, steps: Steps, local: bool, inputs: Sequence[Array], params: Arrays) -> Any:
+        args = list(self.args)
+        for position, x in zip(self.variables, inputs, strict=False):
+            args[position] = x
+        return self.called(self.model(params, steps, local), args)
 
     def model(self, params: Arrays, steps: Steps, local: bool) -> Any:
         """A copy that computes in the dtype of `params`, with some steps replaced."""
@@ -121,8 +110,7 @@ class Call(Target):
         return model(*args, **self.keywords)
 
     def results(self, request: Request) -> Arrays:
-        with self.running(request.case, request.steps, request.local) as function:
-            return results_of(function, request)
+        return results_of(functools.partial(self._output, request.steps, request.local), request)
 
 
 def as_given(value: Any) -> Any:
@@ -158,10 +146,10 @@ def case_of(
         )
     if isinstance(reference, Module) and reference._declared and not reference.parameters():
         reference(*args, **keywords)  # says that it has no parameters, unless it needs none
-    known = functools.partial(_built_in, reference, format, args, keywords)
-    return known() or Call(
-        reference, args, keywords, floats_among(reference, args) if variables is None else variables
-    ).first_case(format)
+    if case := _built_in(reference, format, args, keywords):
+        return case
+    variables = floats_among(reference, args) if variables is None else variables
+    return Call(reference, args, keywords, variables).first_case(format)
 
 
 def _built_in(
