@@ -11,7 +11,6 @@ from refnn.conformance.calling.loading import load_backend, names_of
 from refnn.conformance.calling.program import Program
 from refnn.conformance.calling.subject import near_misses, subjects_of
 from refnn.conformance.cases.formats import checked_products, format_of
-from refnn.conformance.reporting.render import as_text
 from refnn.conformance.runner import all_properties, check, check_numbers, matching, reason_to_skip
 
 
@@ -126,6 +125,6 @@ def suite(
                 "edge: " + "; ".join([f.headline for f in report.findings] or [result.status])
             )
         else:
-            pytest.fail(as_text(report), pytrace=False)
+            pytest.fail(str(report), pytrace=False)
 
     return test
