@@ -1,4 +1,4 @@
-"""refnn: a NumPy reference for the transformer encoder layer and the irrep Dense."""
+"""refnn: a NumPy reference for the transformer encoder layer and e3x's irrep layers."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from refnn.layers import initializers
 from refnn.layers.attention import attention
 from refnn.layers.encoder import TransformerEncoderLayer
 from refnn.layers.irrep_dense import IrrepDense
+from refnn.layers.irrep_tensor import IrrepTensor, IrrepTensorDense
 from refnn.layers.parts import Activation, Dropout, LayerNorm, Linear
 from refnn.layers.self_attention import SelfAttention
 from refnn.layers.sequential import Sequential
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         cross_entropy,
         flatten,
         masked_mean,
+        segment_sum,
         sgd,
     )
     from refnn.weights import load, load_state, pretrained, save, to_flax
@@ -35,6 +37,8 @@ __all__ = [
     "Dropout",
     "Embedding",
     "IrrepDense",
+    "IrrepTensor",
+    "IrrepTensorDense",
     "LayerNorm",
     "Linear",
     "Module",
@@ -56,6 +60,7 @@ __all__ = [
     "masked_mean",
     "pretrained",
     "save",
+    "segment_sum",
     "sgd",
     "to_flax",
 ]
@@ -65,7 +70,7 @@ _SUBPACKAGES = ("backends", "conformance", "plot")
 _HOMES = {
     "TransformerEncoder": "layers.stack",
     **dict.fromkeys(("Embedding", "adamw", "clip_by_global_norm", "cross_entropy"), "training"),
-    **dict.fromkeys(("flatten", "masked_mean", "sgd"), "training"),
+    **dict.fromkeys(("flatten", "masked_mean", "segment_sum", "sgd"), "training"),
     **dict.fromkeys(("load", "load_state", "pretrained", "save", "to_flax"), "weights"),
 }
 

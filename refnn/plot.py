@@ -88,13 +88,13 @@ def irreps(x: ArrayLike, title: str | None = None) -> Figure:
     top = np.abs(x[np.isfinite(x)]).max(initial=0) or 1
     colors = pyplot.get_cmap("RdBu_r").with_extremes(bad="black")
     for block in blocks(parities, max_degree):
-        degree, sign = int(block.name[:-1]), block.name[-1]
+        degree = block.degree
         axes = grid[degree, block.parity]
         values = x[block.parity, block.components]  # (2l + 1, F)
         image = axes.imshow(
             values, colors, vmin=-top, vmax=top, aspect="auto", interpolation="none"
         )
-        parity = "even" if sign == "+" else "odd"
+        parity = "even" if block.sign > 0 else "odd"
         axes.set_title(f"{block.name}: degree {degree}, {parity}", fontsize="medium")
         axes.set_yticks(range(len(values)), [f"{m:+}" if m else "0" for m in orders_of(degree)])
         axes.set(ylabel="m", xlabel="feature" if degree == max_degree else "")

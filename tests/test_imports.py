@@ -8,7 +8,8 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "refnn"
 BASE = {"kernels", "execution", "irreps", "core"}
 MAY_IMPORT = {
-    **dict.fromkeys(("kernels", "irreps", "core", "supervision"), frozenset()),
+    **dict.fromkeys(("irreps", "core", "supervision"), frozenset()),
+    "kernels": {"irreps"},
     "execution": {"kernels"},
     "layers": BASE,
     **dict.fromkeys(("training", "plot"), BASE | {"layers"}),

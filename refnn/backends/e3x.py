@@ -1,4 +1,4 @@
-"""e3x's `nn.Dense`, jitted."""
+"""e3x's `nn.Dense` and `nn.Tensor`, jitted."""
 
 import functools
 from typing import Any
@@ -8,29 +8,27 @@ import jax
 import numpy as np
 
 from refnn.conformance.cases.case import Case
-from refnn.core.arrays import Array, Arrays
-from refnn.layers.irrep_dense import IrrepDense
-from refnn.weights.foreign import from_mapping, to_flax
+from refnn.core.arrays import Array
+from refnn.weights.foreign import from_mapping, nested
 
 
-def _apply(features: int, use_bias: bool, variables: Any, x: Any) -> Any:
-    # On a GPU, JAX's default precision for float32 is TensorFloat-32.
-    return e3x.nn.Dense(features, use_bias, precision="highest").apply(variables, x)
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(module: Any, variables: Any, *inputs: Any) -> Any:
+    return module.apply(variables, *inputs)
 
 
-_forward = jax.jit(_apply, static_argnums=(0, 1))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(features: int, use_bias: bool, variables: Any, x: Any, dy: Any) -> Any:
-    return jax.vjp(functools.partial(_apply, features, use_bias), variables, x)[1](dy)
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(module: Any, variables: Any, *inputs: Any, dy: Any) -> Any:
+    y, pullback = jax.vjp(module.apply, variables, *inputs)
+    return pullback(dy.astype(y.dtype))
 
 
 def _arguments(case: Case) -> tuple[Any, ...]:
-    config, dtype = case.config, case.format.dtype
-    params = {name: array.astype(dtype) for name, array in case.params.items()}
-    variables = to_flax(IrrepDense(config.features, config.use_bias).with_parameters(params))
-    return config.features, config.use_bias, variables, case.x.astype(dtype)
+    kind, dtype = {"dense": e3x.nn.Dense, "tensor": e3x.nn.Tensor}[case.layer], case.format.dtype
+    # On a GPU, JAX's default precision for float32 is TensorFloat-32.
+    module = kind(**vars(case.config) | {"precision": "highest"})
+    variables = nested({name: array.astype(dtype) for name, array in case.params.items()})
+    return module, variables, *(x.astype(dtype) for x in case.inputs.values())
 
 
 class E3x:
@@ -38,7 +36,9 @@ class E3x:
         with jax.enable_x64(case.dtype == "float64"):
             return np.asarray(_forward(*_arguments(case)))
 
-    def dense_backward(self, case: Case, dy: Array) -> tuple[Array, Arrays]:
+    def dense_backward(self, case: Case, dy: Array) -> tuple[Any, ...]:
         with jax.enable_x64(case.dtype == "float64"):
-            grads, dx = _backward(*_arguments(case), dy.astype(case.format.dtype))
-        return np.asarray(dx), from_mapping(grads, prefix="")
+            grads, *dx = _backward(*_arguments(case), dy=dy)
+        return *map(np.asarray, dx), from_mapping(grads, prefix="")
+
+    tensor_forward, tensor_backward = dense_forward, dense_backward

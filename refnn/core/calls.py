@@ -97,7 +97,7 @@ def guarded(call: Callable[..., Any]) -> Callable[..., Any]:
                 args = (*args[:at], stream(args[at]), *args[at + 1 :])
         try:
             if module._declared:
-                prepare(module, args[0] if args else next(iter(kwargs.values()), None))
+                prepare(module, module._shape_of(args, kwargs))
             if scope is not None and scope.observer:
                 return scope.observer(module, functools.partial(call, module, *args, **kwargs))
             return call(module, *args, **kwargs)
@@ -126,11 +126,9 @@ def _admit(scope: Scope, module: Any, given: list[str]) -> None:
             )
 
 
-def prepare(module: Any, x: Any) -> None:
-    """Insist that a module has parameters that fit `x`. A probe draws those that it lacks."""
+def prepare(module: Any, shape: Any) -> None:
+    """Insist that a module has parameters that fit its input. A probe draws those that it lacks."""
     checkpoints.require_visible(module)
-    shape = np.shape(x) if isinstance(x, (list, float, int)) and _is_regular(x) else None
-    shape = getattr(x, "shape", shape)
     if shape is not None and shape == module._fits:
         return
     if shape is not None and hasattr(module, "_output_shape"):
@@ -152,12 +150,6 @@ def draw(module: Any, shape: Any, rng: "np.random.Generator | None") -> None:
     if new := drawn(module, shape, rng):
         object.__setattr__(module, "_own", in_order(module, module._own | new))
         tree.refresh(module)
-
-
-def _is_regular(x: Any) -> bool:
-    with contextlib.suppress(ValueError, TypeError):
-        return np.asarray(x).dtype != object
-    return False
 
 
 def _require_no_broadcast(module: Any, input_shape: Any) -> None:

@@ -1,9 +1,10 @@
 """Walk, compare and copy a tree of modules, whose parts sit in fields, tuples and dicts."""
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -75,6 +76,14 @@ class Node:
         """Whether a call without this keyword of a stack's would give another result."""
         code = inspect.unwrap(type(self).__call__).__code__
         return keyword in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+    def _shape_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What of a call its parameters' shapes depend on: the first argument's shape, or None."""
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if isinstance(x, (list, float, int)):
+            with contextlib.suppress(ValueError, TypeError):
+                x = array if (array := np.asarray(x)).dtype != object else None
+        return getattr(x, "shape", None)
 
     def _input_shape(self, parameters: Arrays) -> Any:
         """The shape of an input that these parameters are for, if they tell."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnn.execution.threads import map_blocks
-from refnn.execution.tracing import Array, Arrays, Index, accumulate, empty, put
+from refnn.execution.tracing import Array, Arrays, Index, accumulate, put, zeros
 
 
 class Block(NamedTuple):
@@ -81,6 +81,7 @@ def blocked_backward(
             if name in grads:
                 grads[name] = accumulate(grads[name], block.reads.get(name, ...), part)
             else:
-                zeros = put(empty(job.arrays[name].shape, dy), ..., 0.0)
-                grads[name] = put(zeros, block.reads.get(name, ...), part)
+                grads[name] = put(
+                    zeros(job.arrays[name].shape, dy), block.reads.get(name, ...), part
+                )
     return grads

@@ -8,6 +8,7 @@ import functools
 import math
 from typing import Any, TypeAlias
 
+import autograd.numpy as anp
 import numpy as np
 from autograd.extend import Box, def_linear, defjvp, defvjp, notrace_primitive, primitive
 from numpy.typing import DTypeLike, NDArray
@@ -15,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 Index: TypeAlias = Any
+einsum = anp.einsum  # its gradient is right only where no axis broadcasts
 
 
 class Watched(np.ndarray):
@@ -29,6 +31,10 @@ def empty(shape: tuple[int, ...], like: Array) -> Array:
     """An array to fill, with the dtype of `like`, and watched if that is."""
     array = np.empty(shape, like.dtype)
     return array.view(type(like)) if isinstance(like, Watched) else array
+
+
+def zeros(shape: tuple[int, ...], like: Array) -> Array:
+    return put(empty(shape, like), ..., 0.0)
 
 
 def is_traced(x: object) -> bool:
@@ -101,8 +107,14 @@ def accumulate(target: Array, index: Index, part: Array) -> Array:
 
 
 @primitive
+def sliced(x: Array, index: Index) -> Array:
+    """`x[index]` for slices, whose gradient autograd would scatter one element at a time."""
+    return x[index]
+
+
+@primitive
 def _among_zeros(part: Array, index: Index, shape: tuple[int, ...]) -> Array:
-    return put(np.zeros(shape, part.dtype), index, part)
+    return put(zeros(shape, part), index, part)
 
 
 def cast(x: Array, dtype: DTypeLike) -> Array:
@@ -124,10 +136,20 @@ def _gradient_dtype(x: Array) -> np.dtype[Any]:
 def add_rows(rows: Array, indices: Array, count: int) -> Array:
     """`total[indices] += rows` on `count` rows of zeros, where a repeated index adds each time."""
     # In half precision, the sum for a frequent index would soon stop growing.
-    working = np.promote_types(rows.dtype, np.float32)
-    total = np.zeros((count, *rows.shape[indices.ndim :]), working)
-    np.add.at(total, indices, cast(rows, working))
-    return cast(total, rows.dtype)
+    terms = cast(rows, np.promote_types(rows.dtype, np.float32))
+    shape = rows.shape[indices.ndim :]
+    width = math.prod(shape)
+    total = zeros((count * width,), terms)
+    places = indices[..., None].astype(np.intp) * width + np.arange(width)
+    np.add.at(total, places.ravel(), terms.ravel())  # it is fast only in one dimension
+    return cast(total.reshape(count, *shape), rows.dtype)
+
+
+def summed_to(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """The gradient of an array of this shape, from that of the array that it was broadcast to."""
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return gradient.sum(axes, keepdims=True).reshape(shape)
 
 
 @primitive
@@ -163,7 +185,9 @@ def normal_pdf(x: Array) -> Array:
     return np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
 
 
-defvjp(_among_zeros, lambda _, part, index, shape: lambda g: g[index])
+defvjp(sliced, lambda _, x, index: lambda g: _among_zeros(g, index, x.shape))
+def_linear(sliced)
+defvjp(_among_zeros, lambda _, part, index, shape: lambda g: sliced(g, index))
 def_linear(_among_zeros)
 defvjp(_cast, lambda _, x, dtype: lambda g: cast(g, _gradient_dtype(x)))
 def_linear(_cast)

@@ -19,8 +19,9 @@ def gate(x: ArrayLike, function: Callable[[Array], ArrayLike] = sigmoid) -> Arra
     """Return y[..., p, n, f] = function(x[..., 0, 0, f]) x[..., p, n, f].
 
     The "0+" component is unchanged by rotation and inversion, so the gate commutes with both.
-    `function` maps a float64 array of shape (..., 1, 1, F) to one of the same shape. The default
-    makes this SiLU on the scalars.
+    `function` maps a float64 array of shape (..., 1, 1, F) to one of the same shape. It is the
+    factor, and not the activation: the scalars s become function(s) s. So the default gives SiLU,
+    `gate(x, lambda s: s > 0)` gives e3x's `relu`, and `gate(x, relu)` would square them.
     """
     x, dtype = to_float64(x, "x")
     layout_of(x.shape)

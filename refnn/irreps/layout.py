@@ -19,6 +19,15 @@ class Block(NamedTuple):
     parity: int  # index on the P axis
     components: slice  # of the degree axis
 
+    @property
+    def degree(self) -> int:
+        return int(self.name[:-1])
+
+    @property
+    def sign(self) -> int:
+        """What point inversion multiplies it by."""
+        return 1 if self.name[-1] == "+" else -1
+
 
 # Typed, so that 2.0 is refused whether or not 2 is already in the cache.
 @lru_cache(maxsize=None, typed=True)
@@ -71,9 +80,9 @@ def orders_of(degree: int) -> list[int]:
     return [sign * m for m in range(degree, 0, -1) for sign in (1, -1)] + [0]
 
 
-def checked_max_degree(max_degree: object) -> int:
+def checked_max_degree(max_degree: object, name: str = "max_degree") -> int:
     """Return `max_degree` as an int, refusing all but non-negative integers."""
-    problem = f"max_degree must be a non-negative integer, got {max_degree!r}"
+    problem = f"{name} must be a non-negative integer, got {max_degree!r}"
     if isinstance(max_degree, bool) or not isinstance(max_degree, Integral):
         raise TypeError(problem)
     if max_degree < 0:

@@ -1,7 +1,5 @@
 """The action of O(3) on features: Wigner matrices, rotation and point inversion."""
 
-import math
-from functools import lru_cache
 from typing import Any
 
 import autograd.numpy as anp
@@ -10,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from refnn.execution.tracing import Array, cast, constant
 from refnn.irreps._arrays import to_float64
-from refnn.irreps.layout import blocks, checked_max_degree, components_of, layout_of, orders_of
+from refnn.irreps.coupling import coefficients
+from refnn.irreps.layout import blocks, checked_max_degree, components_of, layout_of
 
 # The largest entry of |R R^T - I| that passes. The default admits a rotation that was once held
 # in float32, or written with five decimals.
@@ -52,7 +51,7 @@ def wigner_d(rot: ArrayLike, max_degree: int) -> Array:
 
     by_degree = [1 + 0 * rot[..., :1, :1], rot]  # 0 * rot keeps degree 0 in autograd's trace
     for degree in range(2, max_degree + 1):
-        coupling = _coupling(degree)  # (3, 2l - 1, 2l + 1)
+        coupling = coefficients(1, degree - 1, degree)  # (3, 2l - 1, 2l + 1)
         turned = anp.tensordot(rot, coupling, axes=1)  # (..., 3, 2l - 1, 2l + 1), summed over j
         terms = coupling.swapaxes(1, 2) @ (by_degree[-1][..., None, :, :] @ turned)
         by_degree.append(anp.sum(terms, axis=-3))  # (..., 2l + 1, 2l + 1), summed over i
@@ -86,7 +85,7 @@ def reflect(x: ArrayLike) -> Array:
     parities, max_degree = layout_of(x.shape)
     signs = np.ones((parities, x.shape[-2], 1))
     for block in blocks(parities, max_degree):
-        if block.name.endswith("-"):
+        if block.sign < 0:
             signs[block.parity, block.components] = -1
     return cast(x * signs, dtype)
 
@@ -109,43 +108,6 @@ def _check_rotation(rot: Array, dtype_name: str) -> None:
             "rot must be a rotation, with determinant +1, got determinant -1; "
             "to mirror features, use reflect(rotate(x, wigner_d(-rot, max_degree)))"
         )
-
-
-@lru_cache(maxsize=64)
-def _coupling(degree: int) -> Array:
-    """Return the Clebsch-Gordan coefficients C of 1 x (l - 1) -> l, as (3, 2l - 1, 2l + 1).
-
-    They are the gradient of the solid harmonics, divided by sqrt(l (2l - 1)). That is simplest for
-    the complex ones, Z[l, m] with m = -l, ..., l:
-
-        (d/dx + i d/dy) Z[l, m] =  sqrt((l - m) (l - m - 1)) Z[l-1, m+1]
-        (d/dx - i d/dy) Z[l, m] = -sqrt((l + m) (l + m - 1)) Z[l-1, m-1]
-                   d/dz Z[l, m] =  sqrt((l - m) (l + m))     Z[l-1, m]
-    """
-    m = np.arange(-degree, degree + 1)  # one column for each order of degree l
-    lower_m = m[1:-1, None]  # one row for each order of degree l - 1
-    raising = (lower_m == m + 1) * np.sqrt((degree - m) * (degree - m - 1))
-    lowering = (lower_m == m - 1) * -np.sqrt((degree + m) * (degree + m - 1))
-    along_z = (lower_m == m) * np.sqrt((degree - m) * (degree + m))
-    gradient = np.stack([(raising + lowering) / 2, (raising - lowering) / 2j, along_z])
-    real_gradient = _complex_to_real(degree - 1).conj().T @ gradient @ _complex_to_real(degree)
-    coupling: Array = real_gradient.real / math.sqrt(degree * (2 * degree - 1))
-    coupling.flags.writeable = False  # the cache shares it between calls
-    return coupling
-
-
-def _complex_to_real(degree: int) -> Array:
-    """Return the unitary U with Y[l] = Z[l] U, where Z has the Condon-Shortley phase."""
-    change = np.zeros((2 * degree + 1, 2 * degree + 1), complex)
-    for column, m in enumerate(orders_of(degree)):
-        if m == 0:
-            change[degree, column] = 1
-        else:
-            # Y[+m] and Y[-m] are the real and imaginary parts of sqrt(2) (-1)**m Z[|m|].
-            weight = math.sqrt(0.5) * (1 if m > 0 else -1j)
-            change[degree + abs(m), column] = weight * (-1) ** abs(m)
-            change[degree - abs(m), column] = np.conj(weight)
-    return change
 
 
 def _block_diagonal(by_degree: list[Array]) -> Array:

@@ -5,5 +5,5 @@ a scalar loss with respect to `y`, and returns the gradients of the inputs. No k
 changes its arguments.
 
 A good order to read in: linear, activations, layer_norm, dropout, softmax, steps, attention,
-self_attention, encoder, irrep_dense.
+self_attention, encoder, irrep_dense, irrep_tensor.
 """

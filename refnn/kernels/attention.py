@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from refnn.execution.tracing import Array, Arrays
+from refnn.execution.tracing import Array, Arrays, summed_to
 from refnn.kernels.dropout import DROPOUT, NO_DROP, Drop
 from refnn.kernels.softmax import SOFTMAX
 from refnn.kernels.steps import Step, Steps, Tape
@@ -52,12 +52,8 @@ def mask_forward(scores: Array, masks: Arrays) -> tuple[Array, Arrays]:
 
 def mask_backward(masks: Arrays, dscores: Array) -> tuple[Array, Arrays]:
     """A learned mask's gradient sums ds over the axes that it was broadcast along."""
-    dmasks = {}
-    for name, mask in masks.items():
-        if name.startswith(LEARNED):
-            axes = tuple(axis for axis, size in enumerate(mask.shape) if size == 1)
-            dmasks[name] = dscores.sum(axes, keepdims=True)
-    return dscores, dmasks
+    learned = (name for name in masks if name.startswith(LEARNED))
+    return dscores, {name: summed_to(dscores, masks[name].shape) for name in learned}
 
 
 def mix_forward(weights: Array, v: Array) -> tuple[Array, tuple[Array, Array]]:

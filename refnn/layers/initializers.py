@@ -11,8 +11,17 @@ from numpy.typing import DTypeLike
 
 from refnn.core.arrays import Array
 from refnn.core.parameter import Initializer
+from refnn.irreps.paths import is_path, layouts_in, paths_into
 
-__all__ = ["lecun_normal", "normal", "ones", "uniform", "xavier_uniform", "zeros"]
+__all__ = [
+    "lecun_normal",
+    "normal",
+    "ones",
+    "tensor_lecun_normal",
+    "uniform",
+    "xavier_uniform",
+    "zeros",
+]
 
 # The standard deviation of N(0, 1) cut off at ±2: √(1 − 4 φ(2) / erf(√2)).
 _TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
@@ -56,10 +65,25 @@ def xavier_uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTyp
 
 def lecun_normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """A normal cut off at two standard deviations, with variance 1 / in, for shape (in, out)."""
+    return (_truncated_normal(rng, shape) / (_TRUNCATED_STD * math.sqrt(shape[0]))).astype(dtype)
+
+
+def tensor_lecun_normal(
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike
+) -> Array:
+    """For a tensor product's kernel: likewise, where "in" counts the paths into one output block.
+
+    An entry that belongs to no path is 0.
+    """
+    std = is_path(layouts_in(shape)) / np.sqrt(paths_into(layouts_in(shape)))
+    return (_truncated_normal(rng, shape) * std / _TRUNCATED_STD).astype(dtype)
+
+
+def _truncated_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     values = rng.standard_normal(shape)
     while (outside := np.abs(values) > 2).any():
         values[outside] = rng.standard_normal(outside.sum())
-    return (values / (_TRUNCATED_STD * math.sqrt(shape[0]))).astype(dtype)
+    return values
 
 
 def by_width(module: Any, input_shape: Any) -> Initializer:

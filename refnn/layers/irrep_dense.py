@@ -14,7 +14,7 @@ from refnn.kernels.irrep_dense import DENSE_STEPS
 from refnn.kernels.steps import Steps, Tape
 from refnn.layers import options
 from refnn.layers.initializers import lecun_normal, zeros
-from refnn.layers.layer import FLOAT64, DType, Layer, checked_width
+from refnn.layers.layer import Layer, checked_width
 from refnn.layers.parts import commonest_width
 
 VALUES_PER_BLOCK = 2**18
@@ -83,10 +83,6 @@ class IrrepDense(Layer):
                 f"parameters are for P = {own[0]} and max_degree = {own[1]}"
             )
         return (*shape[:-1], self.features)
-
-    def _dtypes(self, x: Array) -> tuple[DType, DType]:
-        dtype, working = super()._dtypes(x)
-        return dtype, FLOAT64 if self.precision == "highest" else working
 
     def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:
         x = arrays["x"]

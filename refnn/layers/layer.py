@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,7 +33,7 @@ from refnn.execution.blocks import (
     keep_freed_memory,
 )
 from refnn.execution.threads import cores_for, gated
-from refnn.execution.tracing import cast, empty, is_traced
+from refnn.execution.tracing import cast, empty, is_traced, summed_to
 from refnn.kernels.dropout import NO_DROP, Drop
 from refnn.kernels.steps import Step, Steps, Tape
 from refnn.layers import options
@@ -75,6 +75,7 @@ class Layer(Module):
     param_dtype: Any = FLOAT32
     _steps: Steps | None = dataclasses.field(default=None, repr=False)  # the replaced ones
     _local: bool = dataclasses.field(default=True, repr=False)  # whether they allow blocks
+    _operands: ClassVar[tuple[str, ...]] = ("x",)  # the inputs that `backward` has gradients for
 
     def __init_subclass__(cls: Any, **kwargs: Any) -> None:
         if "__call__" in vars(cls) and "forward" not in vars(cls):  # the chain is not all it does
@@ -89,15 +90,15 @@ class Layer(Module):
         """The output, and what `backward` needs."""
         return self._run({**self._inputs(x), **self._own})
 
-    def backward(self, saved: Saved, dy: ArrayLike) -> tuple[Array, Arrays]:
+    def backward(self, saved: Saved, dy: ArrayLike) -> tuple[Any, ...]:  # type: ignore[override]
         """The gradients of the input and of the parameters, given that of the output."""
         self._require_saved(saved, Saved)
         dy = checked_dy(dy, saved.output_shape)
-        found = self._pull(saved, dy, ["x", *self._trainable()])
+        found = self._pull(saved, dy, [*self._operands, *self._trainable()])
         grads = {
             n: found[n] if n in found else np.zeros(p.shape, p.dtype) for n, p in self._own.items()
         }
-        return (found["x"] * 1 if found["x"] is dy else found["x"]), grads
+        return *(found[n] * 1 if found[n] is dy else found[n] for n in self._operands), grads
 
     def init(self, x: Any, rng: Seed = None, **kwargs: Any) -> Self:
         """The layer with its missing parameters drawn, for `x`: an array, or a shape with None."""
@@ -163,31 +164,33 @@ class Layer(Module):
 
     # One way through the kernel, for a call, for `forward` and for autograd.
 
-    def _inputs(self, x: ArrayLike) -> Arrays:
-        x = real_array(x, "x")
-        if x.shape != self._fits:
-            calls.prepare(self, x)
-        return {"x": x}
+    def _inputs(self, *operands: ArrayLike) -> Arrays:
+        inputs = {n: real_array(x, n) for n, x in zip(self._operands, operands, strict=True)}
+        if (shape := self._shape_of((), inputs)) != self._fits:
+            calls.prepare(self, shape)
+        return inputs
 
     def _call(self, inputs: Arrays, drop: Drop = NO_DROP) -> Array:
         own = self._own
         if type(own) is not dict or any(map(is_traced, (*inputs.values(), *own.values()))):
             return call_pair(lambda arrays: self._run(arrays, drop), self._pull, inputs, own)
         if calls.is_probing():
-            shape: Any = self._output_shape(inputs["x"].shape)
-            return np.zeros(shape, self._dtypes(inputs["x"])[0])
+            shape: Any = self._output_shape(self._shape_of((), inputs))
+            return np.zeros(shape, self._dtypes(inputs)[0])
         return self._run(inputs | own, drop, keep=False)[0]
 
-    def _dtypes(self, x: Array) -> tuple[DType, DType]:
+    def _dtypes(self, inputs: Arrays) -> tuple[DType, DType]:
         """The dtype of the result, and the dtype to compute in."""
         dtype = self.dtype
         if dtype is None:
-            dtype = promoted(self.param_dtype, x.dtype, *[w.dtype for w in self._arrays.values()])
-        return dtype, (FLOAT64 if dtype == FLOAT64 else FLOAT32)
+            arrays = *map(inputs.__getitem__, self._operands), *self._arrays.values()
+            dtype = promoted(self.param_dtype, *[x.dtype for x in arrays])
+        is_wide = dtype == FLOAT64 or vars(self).get("precision") == "highest"
+        return dtype, (FLOAT64 if is_wide else FLOAT32)
 
     def _converted(self, arrays: Arrays, dtype: DType, working: DType) -> Arrays:
         """Round the input and the parameters to `dtype`, and hold them in `working`."""
-        converted = arrays | {"x": cast(cast(arrays["x"], dtype), working)}
+        converted = arrays | {n: cast(cast(arrays[n], dtype), working) for n in self._operands}
         for name in self._own:
             if not arrays[name].dtype is dtype is working:
                 converted[name] = cast(cast(arrays[name], dtype), working)
@@ -206,7 +209,7 @@ class Layer(Module):
     @np.errstate(all="ignore")  # as in the frameworks, NaN and ∞ just propagate
     def _run(self, inputs: Arrays, drop: Drop = NO_DROP, keep: bool = True) -> tuple[Array, Saved]:
         keep_freed_memory()
-        dtype, working = self._dtypes(inputs["x"])
+        dtype, working = self._dtypes(inputs)
         arrays, steps = self._converted(inputs, dtype, working), self._running_steps(keep)
         blocks, count = self._blocks(arrays)
         is_plain = all(type(x) is np.ndarray for x in arrays.values())  # neither traced nor watched
@@ -220,10 +223,10 @@ class Layer(Module):
             if job is None:
                 y, saved = forward(arrays, 0)
             else:
-                shape: Any = self._output_shape(arrays["x"].shape)
-                y, saved = blocked_forward(job, empty(shape, arrays["x"]), keep)
+                shape: Any = self._output_shape(self._shape_of((), arrays))
+                y, saved = blocked_forward(job, empty(shape, arrays[self._operands[0]]), keep)
         y = y if working is dtype else cast(y, dtype)
-        y = y * 1 if y is inputs["x"] else y  # a caller may change a result in place
+        y = y * 1 if y is inputs[self._operands[0]] else y  # a caller may change a result in place
         return y, Saved(self, job, saved, tasks, y.shape, inputs, dtype, working)
 
     @np.errstate(all="ignore")
@@ -240,6 +243,8 @@ class Layer(Module):
             dtype = given.dtype if is_float(given.dtype) else saved.dtype
             if gradient is None:  # a subclass's parameter, which the chain does not read
                 gradient = np.zeros(given.shape, dtype)
+            elif gradient.shape != given.shape:
+                gradient = summed_to(gradient, given.shape)
             grads[name] = gradient if gradient.dtype is dtype else cast(gradient, dtype)
         return grads
 

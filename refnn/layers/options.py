@@ -29,6 +29,14 @@ def positive_integer(name: str, value: Any) -> int:
     return int(value)
 
 
+def optional_degree(name: str, value: Any) -> int | None:
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Integral) or value < 0
+    ):
+        raise ValueError(f"{name} is {value!r}; expected an integer of at least 0, or None")
+    return None if value is None else int(value)
+
+
 def non_negative(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} is {value!r}; expected a finite number of at least 0")

@@ -75,7 +75,7 @@ class SequenceLayer(Layer):
         outputs: Arrays = {}
         steps = self._running_steps(keep=False, in_blocks=False)
         with np.errstate(all="ignore"):
-            arrays = self._converted(arrays, *self._dtypes(arrays["x"]))
+            arrays = self._converted(arrays, *self._dtypes(arrays))
             self._forward(Tape(recording(steps, outputs), keep=False), arrays, NO_DROP)
         return {name: y for name, y in outputs.items() if "dropout" not in name and name != "mix"}
 
@@ -122,7 +122,7 @@ class SequenceLayer(Layer):
             batch, length, _ = arrays["x"].shape
             arrays |= additive_masks(
                 (batch, self.nhead, length),
-                self._dtypes(arrays["x"])[1],
+                self._dtypes(arrays)[1],
                 self.is_causal,
                 src_mask,
                 src_key_padding_mask,

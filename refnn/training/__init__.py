@@ -3,7 +3,7 @@
 from refnn.training.embedding import Embedding
 from refnn.training.loss import cross_entropy
 from refnn.training.optimizers import adamw, clip_by_global_norm, sgd
-from refnn.training.pooling import masked_mean
+from refnn.training.pooling import masked_mean, segment_sum
 from refnn.training.vectors import flatten
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "cross_entropy",
     "flatten",
     "masked_mean",
+    "segment_sum",
     "sgd",
 ]

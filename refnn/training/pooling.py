@@ -1,11 +1,14 @@
-"""Pool a sequence into one vector."""
+"""Pool tokens into their sequence, and pairs or atoms into what they belong to."""
+
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from refnn.core.arrays import Array, is_float, real_array
 from refnn.execution.extremes import BLOCKING
-from refnn.execution.tracing import cast, constant, replace
+from refnn.execution.tracing import add_rows, cast, constant, replace
+from refnn.training.indices import checked_indices
 
 
 def masked_mean(x: ArrayLike, src_key_padding_mask: ArrayLike | None = None) -> Array:
@@ -33,3 +36,17 @@ def masked_mean(x: ArrayLike, src_key_padding_mask: ArrayLike | None = None) -> 
     working = np.promote_types(dtype, np.float32)
     counts = np.maximum((~padded).sum(1), 1).astype(working).reshape(-1, *[1] * (x.ndim - 2))
     return cast(replace(cast(x, working), padded).sum(1) / counts, dtype)
+
+
+def segment_sum(x: ArrayLike, segments: ArrayLike, count: int) -> Array:
+    """Row s of the result is the sum of the rows x[n] with segments[n] = s, for s below `count`."""
+    x = real_array(x, "x")
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 0:
+        raise ValueError(f"count is {count!r}; expected the number of segments, an integer")
+    segments = checked_indices(segments, "segments", count)
+    if segments.shape != x.shape[:1] or not x.ndim:
+        raise ValueError(
+            f"segments has shape {segments.shape}; expected one integer for each row of x, which "
+            f"has shape {x.shape}"
+        )
+    return add_rows(x if is_float(x.dtype) else cast(x, np.float64), segments, int(count))

@@ -15,9 +15,13 @@ R_OBJECT = "__robj__"  # where R's torch_save puts the serialised module
 
 
 def to_flax(module: Module) -> dict[str, Any]:
-    """The parameters as a nested dict. An irrep Dense's is the one that e3x's `apply` takes."""
+    """The parameters as a nested dict. An irrep layer's is the one that e3x's `apply` takes."""
+    return nested(complete_parameters(module))
+
+
+def nested(parameters: Arrays) -> dict[str, Any]:
     params: dict[str, Any] = {}
-    for name, array in complete_parameters(module).items():
+    for name, array in parameters.items():
         *path, leaf = name.split(".")
         level = params
         for key in path:

@@ -14,7 +14,15 @@ from refnn.core.names import printable
 from refnn.layers.initializers import normal, uniform
 
 # None of these can change what loaded weights compute.
-_NOT_RECORDED = ("param_dtype", "kernel_init", "weight_init", "bias_init", "_frozen", "_local")
+_NOT_RECORDED: tuple[str, ...] = (
+    "param_dtype",
+    "kernel_init",
+    "weight_init",
+    "bias_init",
+    "_frozen",
+    "_local",
+)
+_NOT_RECORDED += ("dense_kernel_init", "dense_bias_init", "tensor_kernel_init")
 _UNKNOWN = "(cannot be compared)"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from refnn.backends.numpy import Numpy
-from refnn.conformance import CATALOGUE
+from refnn.conformance import CATALOGUE, TARGETS
 from refnn.conformance.calling.subject import subjects_of
 from refnn.conformance.judging.verdict import hasty
 from refnn.conformance.runner import plan_for, reason_to_skip
@@ -21,7 +21,7 @@ class Fault(NamedTuple):
 
 def _known(name, known):
     """The cheapest targets that may show it."""
-    if known.group in ("encoder", "dense", "layer_norm", "linear", "softmax", "activation"):
+    if known.group in TARGETS.keys() - {"attention"}:
         targets = (known.group, "attention", "encoder")
     else:
         targets = (

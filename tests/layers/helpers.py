@@ -170,3 +170,20 @@ def finite_difference(function, arrays, direction, step=1e-4):
     if isinstance(values[0], dict):
         return {name: rule(*(value[name] for value in values)) for name in values[0]}
     return rule(*values)
+
+
+@st.composite
+def tensor_cases(draw):
+    """A layer, x1, x2 and dy, where the leading axes of the inputs may have to broadcast."""
+    rng, features = np.random.default_rng(draw(st.integers(0, 999))), draw(st.integers(1, 3))
+    degrees = [draw(st.integers(0, 3)) for _ in range(2)]
+    leading = draw(
+        st.sampled_from([((), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,)), ((0,), (1,))])
+    )
+    x1, x2 = (
+        rng.normal(size=(*sizes, draw(st.integers(1, 2)), (degree + 1) ** 2, features))
+        for sizes, degree in zip(leading, degrees, strict=True)
+    )
+    layer = refnn.IrrepTensor(draw(st.none() | st.integers(0, sum(degrees))), draw(st.booleans()))
+    layer = randomized(layer.init(x1, x2, rng=0), rng)
+    return layer, x1, x2, rng.normal(size=layer.output_shape(x1.shape, x2.shape))

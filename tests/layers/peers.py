@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+from refnn.weights.foreign import nested
 from tests.layers.helpers import PADDING, silu
 
 
@@ -63,15 +64,6 @@ def torch_answers(case, second=False):
         along = sum((first[name] * torch.tensor(v)).sum() for name, v in case.direction().items())
         answers.append(plain(gradients(along)))
     return answers
-
-
-def nested(parameters):
-    """{"0+.kernel": w} as Flax has it: {"params": {"0+": {"kernel": w}}}."""
-    params = {}
-    for name, array in parameters.items():
-        block, leaf = name.split(".")
-        params.setdefault(block, {})[leaf] = array
-    return {"params": params}
 
 
 def e3x_answers(case):

@@ -84,6 +84,8 @@ class Noisy(Watched):
             options["out"] = plain(target).copy()
         y = getattr(ufunc, method)(*operands, **options)
         if method == "at":
+            if name == "add" and isinstance(inputs[0], Noisy):
+                _round_scattered(rounding, *operands)
             return None
         if isinstance(y, tuple) or (y := np.asarray(y)).dtype.kind == "c":
             raise NotModelled(f"numpy.{name}")
@@ -237,6 +239,15 @@ def _rounded(
     elif name == "divide" and (shift := getattr(inputs[0], "shift", None)) is not None:
         return rounding.weighted(y, shift) if y.ndim == shift.ndim > 0 else y
     return y
+
+
+def _round_scattered(rounding: Systematic, total: Array, index: Any, terms: Any) -> None:
+    """Give the sums that `np.add.at` has left in `total` their errors."""
+    counts, squares = np.zeros(total.shape), np.zeros(total.shape)
+    np.add.at(counts, index, 1.0)
+    np.add.at(squares, index, np.square(terms))
+    sums = rounding.summed(total, counts.max(initial=1), lambda: squares, "tokens")
+    np.copyto(total, rounding.rounded(sums), where=counts > 0)
 
 
 def _remember(y: Noisy, name: str, method: str, inputs: Any) -> None:

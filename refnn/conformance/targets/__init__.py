@@ -6,6 +6,7 @@ Nothing outside this folder names one.
 from refnn.conformance.targets import (  # noqa: I001  (in the order that they run)
     encoder,
     dense,
+    tensor,
     attention,
     layer_norm,
     linear,
@@ -29,7 +30,7 @@ __all__ = [
 
 BUILT_IN_TARGETS: dict[str, Target] = {
     module.TARGET.name: module.TARGET
-    for module in (encoder, dense, attention, layer_norm, linear, softmax, activation)
+    for module in (encoder, dense, tensor, attention, layer_norm, linear, softmax, activation)
 }
 # The limits of a backend that has every option, including those that it must opt into.
 WIDEST = {

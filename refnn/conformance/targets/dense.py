@@ -257,7 +257,7 @@ def parities_swapped(setup: Setup) -> None:
 
 @deviation("the parity axis read as (proper, pseudo), not (even, odd)")
 def parities_as_proper_and_pseudo(setup: Setup) -> None:
-    _swap_parities(setup, (block for block in _blocks(setup) if int(block.name[:-1]) % 2))
+    _swap_parities(setup, (block for block in _blocks(setup) if block.degree % 2))
 
 
 @deviation("square kernels transposed: (out, in)")

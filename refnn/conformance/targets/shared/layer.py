@@ -30,12 +30,15 @@ class LayerTarget(Target):
     def steps(self, case: Case) -> Steps:
         return _blank(self.layer, case.config).steps
 
+    def _shape(self, layer: Any, case: Case) -> Any:
+        return layer._shape_of([case.inputs[name] for name in self.inputs], {})
+
     def built(self, request: Request) -> Any:
         layer = _blank(self.layer, request.case.config).with_steps(
             request.steps, local=request.local
         )
         object.__setattr__(layer, "_own", request.case.params)  # of the copy; they are known to fit
-        object.__setattr__(layer, "_fits", request.case.first.shape)
+        object.__setattr__(layer, "_fits", self._shape(layer, request.case))
         return layer
 
     def results(self, request: Request) -> Arrays:
@@ -51,7 +54,7 @@ class LayerTarget(Target):
 
     def checked(self, case: Case) -> Case:
         layer = self.layer(**vars(case.config))._filled(case.params)
-        layer._output_shape(case.first.shape)
+        layer._output_shape(self._shape(layer, case))
         config = self.config(**{name: getattr(layer, name) for name in vars(case.config)})
         return case.but(config=config, params=layer.parameters())
 
