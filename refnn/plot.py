@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,16 @@ def attention(
     index: int = 0,
     tokens: Sequence[object] | None = None,
     title: str | None = None,
+    limit: float | None = None,
 ) -> Figure:
     """Each head's weights for sequence `index` of `layer.intermediates(x, ...)`.
 
     Entries that a mask blocks, with True, −∞ or `finfo.min`, are hatched, so that they differ
-    from weights that are merely small. `tokens` labels the positions.
+    from weights that are merely small. `tokens` labels the positions. The colours end at `limit`,
+    by default the largest weight; give pictures that are compared the same one.
     """
     weights, blocked = _weights_and_blocked(intermediates, index)  # (heads, queries, keys)
-    heads, length, _ = weights.shape
+    (heads, length, _), top = weights.shape, _top(weights, limit)
     if tokens is not None and len(tokens) != length:
         raise ValueError(f"tokens has {len(tokens)} entries; expected {length}, one a position")
     labels = [] if tokens is None else [str(token) for token in tokens]
@@ -46,7 +49,6 @@ def attention(
     rows, side = math.ceil(heads / columns), 2.3 if tokens is None else max(2.5, 0.2 * length)
     size = side * columns + 1.2, side * rows + 0.3 + 0.4 * bool(title) + 0.4 * blocked.any()
     figure = pyplot.figure(figsize=size, layout="constrained")
-    top = weights[np.isfinite(weights)].max(initial=0) or 1
     for head in range(heads):
         axes = figure.add_subplot(rows, columns, head + 1)
         axes.patch.set(**_BLOCKED)  # shows through the masked cells
@@ -69,10 +71,13 @@ def attention(
     return figure
 
 
-def irreps(x: ArrayLike, title: str | None = None) -> Figure:
-    """Features of shape (P, (L+1)**2, F), as one panel for each degree and parity."""
+def irreps(x: ArrayLike, title: str | None = None, limit: float | None = None) -> Figure:
+    """Features of shape (P, (L+1)**2, F), as one panel for each degree and parity.
+
+    The colours end at ±`limit`, by default the largest size.
+    """
     x = real_array(x, "x").astype(np.float64)
-    parities, max_degree = layout_of(x.shape)
+    (parities, max_degree), top = layout_of(x.shape), _top(x, limit)
     if math.prod(x.shape[:-3]) != 1 or x.size == 0:
         raise ValueError(
             f"x has shape {x.shape}; expected one example, (P, (max_degree+1)**2, features), "
@@ -85,7 +90,6 @@ def irreps(x: ArrayLike, title: str | None = None) -> Figure:
     grid = figure.subplots(
         len(heights), parities, sharex=True, squeeze=False, height_ratios=heights
     )
-    top = np.abs(x[np.isfinite(x)]).max(initial=0) or 1
     colors = pyplot.get_cmap("RdBu_r").with_extremes(bad="black")
     for block in blocks(parities, max_degree):
         degree = block.degree
@@ -103,6 +107,14 @@ def irreps(x: ArrayLike, title: str | None = None) -> Figure:
     if title:
         figure.suptitle(title)
     return figure
+
+
+def _top(values: Array, limit: float | None) -> float:
+    if limit is None:
+        return np.abs(values[np.isfinite(values)]).max(initial=0) or 1
+    if not isinstance(limit, Real) or not 0 < limit < math.inf:
+        raise ValueError(f"limit is {limit!r}; expected a number above 0, or None")
+    return limit
 
 
 def _weights_and_blocked(intermediates: Mapping[str, Array], index: int) -> tuple[Array, Array]:

@@ -42,6 +42,11 @@ def test_irreps_shows_each_block_under_its_name(parities):
         np.testing.assert_array_equal(panels[name].images[0].get_array(), x[parity, components])
 
 
+def test_pictures_with_one_limit_share_their_colours():
+    figures = refnn.plot.attention(LAYER.intermediates(X), limit=1), refnn.plot.irreps(X, limit=5)
+    assert [figure.axes[0].images[0].get_clim() for figure in figures] == [(0, 1), (-5, 5)]
+
+
 def test_bad_arguments_leave_no_figure():
     steps = LAYER.intermediates(X)
     with pytest.raises(TypeError, match=r"layer\.intermediates"):
@@ -52,6 +57,10 @@ def test_bad_arguments_leave_no_figure():
         refnn.plot.attention(steps, tokens="ab")
     with pytest.raises(ValueError, match="one example"):
         refnn.plot.irreps(np.zeros((2, 1, 4, 3)))
+    with pytest.raises(ValueError, match="limit is 0"):
+        refnn.plot.attention(steps, limit=0)
+    with pytest.raises(ValueError, match="limit is -1"):
+        refnn.plot.irreps(X, limit=-1)
     assert not pyplot.get_fignums()
 
 

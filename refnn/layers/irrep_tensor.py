@@ -72,7 +72,7 @@ class IrrepTensor(Layer):
     def init(self, x1: Any, x2: Any = None, rng: Seed = None) -> Self:  # type: ignore[override]
         """The layer with its kernel drawn, for two arrays or shapes. By default x2 is like x1."""
         if isinstance(x2, int | np.integer | np.random.Generator):  # as in any module's init(x, 0)
-            x2, rng = None, x2  # type: ignore[assignment]
+            x2, rng = None, x2
         self._output_shape(shapes := _shapes(x1, x2))
         calls.draw(copy := tree.rebuilt(self), shapes, generator(rng))
         return copy
@@ -157,7 +157,7 @@ class IrrepTensor(Layer):
         at_most = VALUES_PER_BLOCK // load
         if all(len(each) == 1 for each in cuts):
             at_most = min(at_most, -(-features // 2))  # a block for each of two cores
-        found = []
+        found: list[Block] = []
         for *rows, columns in itertools.product(*cuts, even_slices(features, at_most)):
             part = (*rows, ..., columns)
             found.append(

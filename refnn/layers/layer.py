@@ -90,7 +90,7 @@ class Layer(Module):
         """The output, and what `backward` needs."""
         return self._run({**self._inputs(x), **self._own})
 
-    def backward(self, saved: Saved, dy: ArrayLike) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(self, saved: Saved, dy: ArrayLike) -> tuple[Any, ...]:
         """The gradients of the input and of the parameters, given that of the output."""
         self._require_saved(saved, Saved)
         dy = checked_dy(dy, saved.output_shape)

@@ -15,14 +15,14 @@ from refnn.conformance.calling.subject import subjects_of
 from refnn.conformance.cases.formats import DTYPES
 from refnn.conformance.runner import plan_for, reason_to_skip
 from refnn.conformance.trial import run_trial
-from tests import kernel_ports, ports
+from tests import kernel_ports, ports, tensor_ports
 from tests.conformance.mutations import FAULTS, is_caught
 from tests.ports.hardware import HARDWARE
 
 
 def false_alarms(arguments):
     """The correct backends take turns at the cases of default plans, with outputs and gradients."""
-    makers = ports.CORRECT | kernel_ports.CORRECT | HARDWARE
+    makers = ports.CORRECT | kernel_ports.CORRECT | tensor_ports.CORRECT | HARDWARE
     backends = {name: make() for name, make in makers.items()}
     backends |= {
         name: load_backend(name) for name in ("torch", "torch-math", "torch-flash", "torch-kernels")
@@ -78,7 +78,7 @@ def catches(arguments):
 
 def names(arguments):
     """What a default run says of each faulty port, to be read beside its docstring."""
-    for dtype, group in itertools.product(arguments.dtypes, ("kernels", "mixed")):
+    for dtype, group in itertools.product(arguments.dtypes, ("kernels", "mixed", "tensor")):
         for name, fault in FAULTS[group].items():
             found = check(fault.make(), dtype, arguments.seeds[0]).findings
             print(f"{dtype} {name}: {fault.make.__doc__}")

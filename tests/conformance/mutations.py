@@ -10,7 +10,7 @@ from refnn.conformance.calling.subject import subjects_of
 from refnn.conformance.judging.verdict import hasty
 from refnn.conformance.runner import plan_for, reason_to_skip
 from refnn.conformance.trial import run_trial
-from tests import kernel_ports, ports, unseen_ports
+from tests import kernel_ports, ports, tensor_ports, unseen_ports
 
 
 class Fault(NamedTuple):
@@ -53,6 +53,7 @@ FAULTS = {
             ("layers", ports),
             ("kernels", kernel_ports),
             ("mixed", unseen_ports),
+            ("tensor", tensor_ports),
         )
     },
 }

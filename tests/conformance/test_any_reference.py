@@ -127,3 +127,21 @@ def test_a_random_function_is_not_equivariant():
         assert_equivariant(
             lambda x: x + 0.05 * RNG.normal(size=x.shape), RNG.normal(size=(5, 2, 9, 4))
         )
+
+
+def test_a_gradient_through_a_maximum_is_judged():
+    def scaled(x, gain):
+        return gain * (x - x.max(-1, keepdims=True))
+
+    x, gain, dy = np.random.default_rng(0).normal(size=(3, 4, 6))
+    dx = dy * gain - (x == x.max(-1, keepdims=True)) * (dy * gain).sum(-1, keepdims=True)
+    dgain = dy * scaled(x, 1)
+    assert not assert_gradients_match((dx, dgain), {}, scaled, (x, gain), dy).unjudged
+    with pytest.raises(AssertionError, match="a gradient is wrong"):
+        assert_gradients_match((dy * gain, dgain), {}, scaled, (x, gain), dy)
+
+
+def test_a_gradient_with_no_verdict_is_no_pass():
+    a, b, dy = np.float16([[1e-3, 2e-3], [5e4, 6e4], [1, 1]])  # da is near float16's overflow
+    with pytest.raises(AssertionError, match="no verdict"):
+        assert_gradients_match((0 * b, a), {}, lambda a, b: a * b, (a, b), dy)

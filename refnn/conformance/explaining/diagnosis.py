@@ -75,10 +75,11 @@ def diagnose(failures: Sequence[Observation], fresh: Fresh | None = None) -> Dia
         return found
     if not outputs:  # the right outputs speak against those that change them
         if len(found.matches) > 1:
+            right = list(itertools.islice(copy.copy(streams[False]), 24))
             found.matches = [
                 c
                 for c in found.matches
-                if all(agrees(c, seen) for seen in itertools.islice(copy.copy(streams[False]), 24))
+                if all(agrees(c, seen) for seen in right) and (right or c[0].shows_in != "output")
             ] or found.matches
         return found
     # A port's backward pass need not be the derivative of its wrong forward pass.

@@ -89,13 +89,9 @@ class Noisy(Watched):
             return None
         if isinstance(y, tuple) or (y := np.asarray(y)).dtype.kind == "c":
             raise NotModelled(f"numpy.{name}")
-        if y.dtype == np.float64:
-            is_gate = name == "multiply" and any(
-                getattr(x, "dtype", None) == np.bool_ for x in inputs
-            )
-            if name not in _EXACT and not is_gate:
-                y = _rounded(rounding, ufunc, method, inputs, operands, options, y)
-                y = rounding.rounded(y, is_constant)
+        if y.dtype == np.float64 and not _is_exact(rounding, name, operands):
+            y = _rounded(rounding, ufunc, method, inputs, operands, options, y)
+            y = rounding.rounded(y, is_constant)
         if target is not None:
             plain(target)[...] = y
         elif y.dtype == np.float64 or (is_constant and y.dtype.kind == "i"):
@@ -190,6 +186,15 @@ def _operand(x: Any, rounding: Systematic, is_constant: bool) -> Any:
         rounding.constants.append(float(np.nan_to_num(x, posinf=0, neginf=0).sum()))
     x = plain(x).astype(np.float64)
     return x if is_constant or (x == 1).all() else rounding.rounded(x)  # a backend stores a table
+
+
+def _is_exact(rounding: Systematic, name: str, operands: Any) -> bool:
+    if name == "multiply":  # by a gate
+        return any(getattr(x, "dtype", None) == np.bool_ for x in operands)
+    if name == "add" and rounding.constants is not None and len(operands) == 2:
+        # Autograd broadcasts a maximum by adding zeros, and then looks for where it came from.
+        return not all(map(np.any, operands))
+    return name in _EXACT
 
 
 def _rounded(

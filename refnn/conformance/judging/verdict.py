@@ -140,7 +140,7 @@ def compare_once(
     got: Arrays, want: Arrays, bounds: dict[str, Bound], rows: Array | None
 ) -> Verdict:
     margin, detail, ratios, unjudged, not_finite = 0.0, "", {}, 0, 0
-    shares = np.zeros(3)  # of each quality
+    shares, is_whole = np.zeros(3), True  # of each quality; whether every result has a verdict
     for name, expected in want.items():
         tolerance, coarse = bounds[name]
         ratio = np.asarray(np.abs(got[name] - expected) / tolerance).reshape(expected.shape)
@@ -161,6 +161,7 @@ def compare_once(
             )
             counts = np.array([(judged & ~coarse).sum(), (judged & coarse).sum(), left.sum()])
             unjudged += int(counts[2])
+            is_whole &= not 0 < count == counts[2]
             not_finite += int((left & np.isfinite(expected) & ~np.isfinite(got[name])).sum())
         if count and (len(want) == 1 or expected.any()):
             shares += counts / count
@@ -174,6 +175,6 @@ def compare_once(
                 f"{expected[at]:.9g} ± {allowed:.2g}"
             )
     quality = "conclusive" if shares[0] >= shares.sum() / 2 else QUALITIES[1 + shares[1:].argmax()]
-    if not_finite or (rows is not None and rows.size and not rows.any()):
+    if not_finite or not is_whole or (rows is not None and rows.size and not rows.any()):
         quality = "inconclusive"
     return Verdict(margin, quality, detail, ratios, unjudged, not_finite)

@@ -74,7 +74,7 @@ class TensorTarget(LayerTarget):
         ]
         high = [
             dict(zip(DEGREES, each, strict=True)) | {"points": 2, "features": 2}
-            for each in ((4, 4, 4), (3, 3, 6), (6, 1, 6), (2, 5, 7), (6, 6, 2), (8, 2, 8))
+            for each in ((4, 4, 8), (3, 3, 6), (6, 1, 6), (2, 5, 7), (6, 6, 2), (8, 2, 8))
         ]
         small = dict.fromkeys(DEGREES, 1)
         return [
@@ -195,6 +195,17 @@ def odd_paths_omitted(setup: Setup) -> None:
     _scale_paths(setup, lambda *degrees: 1 - sum(degrees) % 2)
 
 
+@deviation("the paths with l1 > l2 transposed from those of l2 × l1, without (−1)^(l1 + l2 + l3)")
+def mirrored_paths_unsigned(setup: Setup) -> None:
+    _scale_paths(setup, lambda l1, l2, l3: (-1) ** (l1 + l2 + l3) if l1 > l2 else 1)
+
+
+@deviation("the output's degrees above those of both inputs left at zero")
+def higher_degrees_omitted(setup: Setup) -> None:
+    highest = max(degree for _, degree in _layouts(setup.case)[:2])
+    _scale_paths(setup, lambda l1, l2, l3: l3 <= highest)
+
+
 @deviation("each path's sign chosen so that its first coefficient is positive")
 def signs_from_first_coefficient(setup: Setup) -> None:
     _scale_paths(setup, lambda *degrees: np.sign((c := coefficients(*degrees))[c != 0][0]))
@@ -202,7 +213,7 @@ def signs_from_first_coefficient(setup: Setup) -> None:
 
 def _paths(case: Case) -> list[tuple[int, int, int]]:
     found = triangles(*(degree for _, degree in _layouts(case)))
-    return sorted(found, key=lambda degrees: (0 in degrees[:2], sum(degrees)))[:40]
+    return sorted(found, key=sum)[:65]  # all of them, up to degree 4
 
 
 @deviation(

@@ -47,7 +47,10 @@ def plain(values: Values) -> None:
 
 
 def sparse(values: Values) -> None:
-    """Few terms to a sum, so that losing one shows in half types."""
+    """Few terms to a sum, so that losing one shows in half types; and some weights of zero."""
+    for name, array in values.arrays.items():
+        if name.endswith(("kernel", "weight")) and array.size > 4:
+            array *= values.rng.random(array.shape) < 0.9
     x = values.first
     if x.ndim and x.size:
         last = x[..., -1].copy()
