@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int | None, ...]
 Seed: TypeAlias = "int | Sequence[int] | np.random.Generator | np.random.SeedSequence | None"
+_USUAL = {np.dtype(np.float32), np.dtype(np.float64)}
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -22,6 +23,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def real_array(value: ArrayLike, name: str) -> Array:
     """`value` as an array of floats, integers or booleans. A traced array passes through."""
+    if type(value) is np.ndarray and value.dtype in _USUAL:
+        return value
     if isinstance(value, Box):
         array: Array = value if getattr(value, "ndim", 0) else anp.array(value)  # Python floats
     else:
@@ -40,8 +43,8 @@ def real_array(value: ArrayLike, name: str) -> Array:
 def read_only(array: Array) -> Array:
     if isinstance(array, Box):
         return array
-    view = as_array(array).view()
-    view.setflags(write=False)
+    view = (array if type(array) is np.ndarray else as_array(array)).view()
+    view.setflags(False)
     return view
 
 

@@ -84,6 +84,7 @@ class _ModuleBox(Box):
             own = Traced(leaves, dict(module._own)) if module._trainable() else module._own
             self._opened = tree.copied(module, own, inside)
             object.__setattr__(self._opened, "_birth", module._birth)
+            object.__setattr__(self._opened, "_plans", module._plans)
             tree.refresh(self._opened)
         return self._opened
 
@@ -120,7 +121,9 @@ class _ModuleSpace(VSpace):
         return isinstance(other, _ModuleSpace) and self.space == other.space
 
     def zeros(self) -> Any:
-        return _pack({}, self.module)
+        zeros = _pack({}, self.module)
+        zeros._plans["is zero"] = True  # autograd often adds a gradient to it
+        return zeros
 
     def randn(self) -> Any:
         return self.module.updated(self.space.randn())
@@ -129,6 +132,8 @@ class _ModuleSpace(VSpace):
         return map(self.module.updated, self.space.standard_basis())
 
     def _add(self, x: Any, y: Any) -> Any:
+        if "is zero" in x._plans:
+            return y
         leaves = (_unpack(each, self.module) for each in (x, y))
         return _pack(_LeavesSpace(None)._mut_add(*leaves), self.module)
 
@@ -160,7 +165,9 @@ _LeavesSpace.register(Leaves)
 def _zeros(like: Any) -> Any:
     if isinstance(like, tree.Node):
         return _pack({}, getval(like))
-    return read_only(np.zeros(like.shape, like.dtype))
+    zeros = np.zeros(like.shape, like.dtype)
+    zeros.setflags(False)
+    return zeros
 
 
 @primitive
@@ -173,9 +180,10 @@ def _pack(leaves: Any, like: Any) -> Any:
     def leaf(name: str, old: Any) -> Any:
         if (new := leaves.get(name)) is None:
             return _zeros(old)
+        if isbox(new) or isinstance(new, tree.Node):
+            return new
         # Many of autograd's own VJPs turn float32 into float64.
-        is_plain = not (isbox(new) or isinstance(new, tree.Node))
-        return read_only(as_array(new).astype(old.dtype, copy=False)) if is_plain else new
+        return read_only(as_array(new).astype(old.dtype, copy=False))
 
     own = {name: leaf(name, old) for name, old in like._own.items()}
     return tree.copied(like, own, {path: leaf(path, p) for path, p in tree.parts(like).items()})

@@ -149,6 +149,7 @@ def draw(module: Any, shape: Any, rng: "np.random.Generator | None") -> None:
     """Complete a module of a probe's private copy."""
     if new := drawn(module, shape, rng):
         object.__setattr__(module, "_own", in_order(module, module._own | new))
+        module._plans.clear()
         tree.refresh(module)
 
 

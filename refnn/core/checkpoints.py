@@ -11,7 +11,7 @@ from typing import Any
 import autograd
 import numpy as np
 from autograd.core import VJPNode
-from autograd.tracer import isbox
+from autograd.tracer import box_types, isbox
 
 _PRIMITIVE = autograd.numpy.add.__code__  # every primitive has the same wrapper
 _RECORDING = VJPNode.__init__.__code__  # under this, a checkpoint runs its function again
@@ -45,8 +45,10 @@ def rewind(rng: "np.random.Generator") -> None:
 def require_visible(module: Any) -> None:
     """A checkpoint loses the gradient of traced parameters that are not among its arguments."""
     own = module._own
+    if type(own) is dict and box_types.isdisjoint(map(type, own.values())):
+        return
     traced = [own.whole] if hasattr(own, "whole") else list(filter(isbox, own.values()))
-    for variables, _ in _checkpoints() if traced else ():
+    for variables, _ in _checkpoints():
         if any(box._trace == variables["trace"] for box in traced):
             raise TypeError(
                 f"autograd.checkpoint cannot see this {type(module).__name__}, and would lose its "

@@ -6,25 +6,29 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from types import FunctionType, NoneType
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from autograd.tracer import getval, isbox
+from numpy.dtypes import Float32DType, Float64DType
 
 from refnn.core.arrays import Array, Arrays, is_float, read_only
 
 births = itertools.count()
 _put = object.__setattr__
+_SIMPLE = {bool, int, float, str, NoneType, frozenset, FunctionType, Float32DType, Float64DType}
 
 
 class Node:
     """A value made of its fields, in `vars`, and of its own parameters."""
 
-    __slots__ = ("__dict__", "__weakref__", "_birth", "_fits", "_given", "_own")
+    __slots__ = ("__dict__", "__weakref__", "_birth", "_fits", "_given", "_own", "_plans")
     _own: Any  # the parameters by name, apart from those of its parts
     _birth: int  # tells the modules that a call makes from those that were there before it
     _fits: Any  # the last input shape that the parameters were checked against
     _given: Any  # what `__post_init__` started from
+    _plans: dict[Any, Any]  # what calls have worked out from its options and parameters
     _frozen: frozenset[str]
     _declared: ClassVar[tuple[Any, ...]] = ()
 
@@ -34,6 +38,7 @@ class Node:
         _put(node, "_birth", next(births))
         _put(node, "_fits", None)
         _put(node, "_given", None)
+        _put(node, "_plans", {})
         return node
 
     def __eq__(self, other: object) -> bool:
@@ -80,6 +85,8 @@ class Node:
     def _shape_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What of a call its parameters' shapes depend on: the first argument's shape, or None."""
         x = args[0] if args else next(iter(kwargs.values()), None)
+        if type(x) is np.ndarray:
+            return x.shape
         if isinstance(x, (list, float, int)):
             with contextlib.suppress(ValueError, TypeError):
                 x = array if (array := np.asarray(x)).dtype != object else None
@@ -114,8 +121,10 @@ def members(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def parts(module: Node) -> dict[str, Any]:
     """The modules directly inside this one."""
-    nested = {k: v for k, v in vars(module).items() if isinstance(v, (Node, tuple, dict))}
-    return nested and {path: entry for path, entry in members(nested) if isinstance(entry, Node)}
+    if _SIMPLE.issuperset(map(type, vars(module).values())):
+        return {}
+    nested = {k: v for k, v in vars(module).items() if type(v) not in _SIMPLE}
+    return {path: entry for path, entry in members(nested) if isinstance(entry, Node)}
 
 
 def holds_modules(value: Any) -> bool:

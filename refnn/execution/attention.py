@@ -4,6 +4,7 @@ Queries do not depend on each other, so the kernel runs unchanged on each block.
 """
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,19 @@ import numpy as np
 from refnn.execution.blocks import Block, Blocked, blocked_backward, blocked_forward, even_slices
 from refnn.execution.extremes import careful_attention, is_ordinary
 from refnn.execution.tracing import Array, Arrays, Index, constant, empty
-from refnn.kernels.attention import ATTENTION, attention_backward, attention_forward
+from refnn.kernels.attention import (
+    ATTENTION,
+    ATTENTION_STEPS,
+    attention_backward,
+    attention_forward,
+)
 from refnn.kernels.dropout import Drop
 from refnn.kernels.steps import Step, Steps
 
 SCORES_PER_BLOCK = 2**18  # stays in cache
 FEWEST_QUERIES = 32  # below this, matrix products are slow
 LONGEST_KEPT = 512  # past this many keys, the backward pass recomputes the weights
+_UNMIXED = ATTENTION_STEPS["mix"]._replace(forward=lambda *inputs: (inputs[0], inputs))
 
 
 def executed_attention(in_blocks: bool, keep: bool) -> Step:
@@ -29,13 +36,18 @@ def executed_attention(in_blocks: bool, keep: bool) -> Step:
             out, saved = attend(q, k, v, masks, drop, steps)
             return out, (None, saved)
 
-        def run(arrays: Arrays, number: int) -> tuple[Array, Any]:
+        def run(steps: Steps, arrays: Arrays, number: int) -> tuple[Array, Any]:
             own = {name: arrays[name] for name in masks}
             return attend(arrays["q"], arrays["k"], arrays["v"], own, drop.fork(number), steps)
 
-        job = Blocked(run, {"q": q, "k": k, "v": v, **masks}, _plan(q.shape, k.shape[2], masks))
-        out = empty((*q.shape[:3], v.shape[3]), q)
+        arrays, blocks = {"q": q, "k": k, "v": v, **masks}, _plan(q.shape, k.shape[2], masks)
+        job, out = (
+            Blocked(partial(run, steps), arrays, blocks),
+            empty((*q.shape[:3], v.shape[3]), q),
+        )
         out, kept = blocked_forward(job, out, keep and k.shape[2] <= LONGEST_KEPT)
+        if steps["mix"] is ATTENTION_STEPS["mix"]:  # a backward pass needs its inputs alone
+            job = job._replace(forward=partial(run, {**steps, "mix": _UNMIXED}))
         return out, (job, kept)
 
     return Step(forward, _backward)

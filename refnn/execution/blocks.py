@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnn.execution.threads import map_blocks
-from refnn.execution.tracing import Array, Arrays, Index, accumulate, put, zeros
+from refnn.execution.tracing import Array, Arrays, Index, accumulate, empty, put, zeros
 
 
 class Block(NamedTuple):
@@ -35,13 +35,16 @@ class Blocked(NamedTuple):
 def even_slices(size: int, at_most: int) -> list[slice]:
     """Cut range(size) into slices of nearly equal length."""
     count = max(1, -(-size // max(1, at_most)))
+    count += count % 2 == 1 and 1 < count < min(size, 9)  # an odd one out would leave a core idle
     return [slice(size * n // count, size * (n + 1) // count) for n in range(count)]
 
 
-def batch_blocks(batched: Sequence[str], size: int, at_most: int) -> list[Block]:
-    """Cut the output and the `batched` inputs along their first axis; no blocks if one would do."""
+def batch_blocks(size: int, at_most: int, masks: Sequence[str] = ()) -> list[Block]:
+    """Cut the output, "x" and these masks along their first axis; no blocks if one would do."""
     parts = even_slices(size, at_most) if size > max(at_most, 1) else []
-    return [Block(n, dict.fromkeys(batched, part), part) for n, part in enumerate(parts)]
+    return [
+        Block(n, {"x": part, **dict.fromkeys(masks, (part,))}, part) for n, part in enumerate(parts)
+    ]
 
 
 @functools.cache
@@ -56,32 +59,33 @@ def keep_freed_memory() -> None:
 def blocked_forward(job: Blocked, y: Array, keep: bool) -> tuple[Array, list[Any]]:
     """Fill `y`. Without `keep`, a backward pass runs each block's forward again."""
 
-    def run(block: Block) -> tuple[Array, Any]:
+    def run(block: Block) -> Any:
+        nonlocal y  # a traced one is replaced, but then there are no threads
         part, saved = job.run(block)
-        return part, saved if keep else None
-
-    kept = []
-    for block, (part, saved) in zip(job.blocks, map_blocks(run, job.blocks), strict=True):
         y = put(y, block.writes, part)
-        kept.append(saved)
+        return saved if keep else None
+
+    kept = list(map_blocks(run, job.blocks))
     return y, kept
 
 
 def blocked_backward(
     job: Blocked, kept: list[Any], dy: Array, backward: Callable[[Any, Array], Arrays]
 ) -> Arrays:
-    def run(block: Block) -> Arrays:
-        return backward(kept[block.number] or job.run(block)[1], dy[block.writes])
+    # No two blocks share a slice of an input that is cut as the output is, so each writes its own.
+    first = job.blocks[0]
+    own = [name for name, index in first.reads.items() if index is first.writes]
+    grads = {name: empty(job.arrays[name].shape, dy) for name in own}
 
-    grads: Arrays = {}
+    def run(block: Block) -> Arrays:
+        parts = backward(kept[block.number] or job.run(block)[1], dy[block.writes])
+        for name in own:
+            grads[name] = put(grads[name], block.writes, parts.pop(name))
+        return parts
+
     for block, parts in zip(job.blocks, map_blocks(run, job.blocks), strict=True):
         for name, part in parts.items():
-            if part is None:
-                continue
-            if name in grads:
-                grads[name] = accumulate(grads[name], block.reads.get(name, ...), part)
-            else:
-                grads[name] = put(
-                    zeros(job.arrays[name].shape, dy), block.reads.get(name, ...), part
-                )
+            if part is not None:
+                total = grads[name] if name in grads else zeros(job.arrays[name].shape, dy)
+                grads[name] = accumulate(total, block.reads.get(name, ...), part)
     return grads

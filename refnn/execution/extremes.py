@@ -27,10 +27,16 @@ def _large(dtype: np.dtype[Any]) -> float:
     return 1e290 if dtype.itemsize == 8 else 1e30
 
 
-def is_ordinary(*arrays: Array) -> bool:
+def is_ordinary(q: Array, k: Array, v: Array) -> bool:
     """Whether no dot product of any two rows can be large: by Cauchy–Schwarz, in one pass."""
-    squares = sum(np.vecdot(x, x).sum() for x in map(_plain, arrays))
-    return bool(squares < _large(arrays[0].dtype))
+    q, k, v = map(_plain, (q, k, v))
+    whole: Any = q.base  # self-attention's are one array, which is quicker to read in one piece
+    is_shared = type(whole) is np.ndarray and whole is k.base is v.base
+    if is_shared and whole.dtype == q.dtype and whole.size == 3 * q.size:
+        squares = np.vdot(whole, whole)
+    else:
+        squares = sum(np.vecdot(x, x).sum() for x in (q, k, v))
+    return bool(squares < _large(q.dtype))
 
 
 def careful_attention(

@@ -4,7 +4,7 @@ NumPy's elementwise operations use one core, and release the GIL. Giving each co
 puts all the work on all the cores. BLAS is held to one thread for the whole call, because its
 idle threads spin on the cores that the blocks need.
 
-BLAS's thread count belongs to the process, and changes the last bits of a sum. So a call that
+BLAS's thread count may belong to the process, and it changes the last bits of a sum. So a call that
 lowers it runs alone, while any number of other calls run together.
 """
 
@@ -31,7 +31,7 @@ class _Gate:
         self.door = threading.Lock()  # held throughout by a call that runs alone
         self.inside: list[None] = []
         self.someone_left = threading.Event()
-        self.limit: Any = None
+        self.lowered: dict[Any, int] = {}  # each library's own thread count
 
     def __enter__(self) -> None:
         with self.door:
@@ -45,13 +45,14 @@ class _Gate:
     @contextlib.contextmanager
     def for_blocks(self, count: int) -> Iterator[None]:
         with self.door:
-            workers = min((library.num_threads for library in _blas().lib_controllers), default=1)
-            if 1 < workers <= count:
+            counts = {library: library.num_threads for library in _blas().lib_controllers}
+            if 1 < (workers := min(counts.values(), default=1)) <= count:
                 while self.inside:
                     self.someone_left.wait()
                     self.someone_left.clear()
                 try:
-                    _caller.workers, self.limit = workers, _blas().limit(limits=1)
+                    _caller.workers, self.lowered = workers, counts
+                    _lower_blas()
                     yield
                 finally:
                     _caller.workers = 1
@@ -61,9 +62,15 @@ class _Gate:
             yield
 
     def restore_blas(self) -> None:
-        limit, self.limit = self.limit, None
-        if limit is not None:
-            limit.restore_original_limits()
+        for library, count in self.lowered.items():
+            library.set_num_threads(count)
+        self.lowered = {}
+
+
+def _lower_blas() -> None:
+    for library in _blas().lib_controllers:
+        if library.num_threads != 1:
+            library.set_num_threads(1)
 
 
 _gate, _caller = _Gate(), threading.local()
@@ -97,16 +104,27 @@ def map_blocks(function: Callable[[Item], Result], items: Sequence[Item]) -> Ite
     if not 1 < workers <= len(items):
         yield from map(function, items)
         return
-    pending: deque[Callable[[], Result]] = deque()
-    for item in items:
-        try:
-            pending.append(_pool(workers).submit(copy_context().run, function, item).result)
-        except RuntimeError:  # Python starts no work on a pool once the main thread has ended
-            pending.append(functools.partial(function, item))
-        if len(pending) > 2 * workers:
-            yield pending.popleft()()
-    while pending:
-        yield pending.popleft()()
+
+    def task(item: Item) -> Result:
+        _lower_blas()  # with MKL or OpenMP, each thread has a count of its own
+        return function(item)
+
+    pending: deque[Any] = deque()
+    try:
+        for n, item in enumerate(items):
+            try:
+                pending.append(_pool(workers).submit(copy_context().run, task, item))
+            except RuntimeError:  # Python starts no work on a pool once the main thread has ended
+                yield from (future.result() for future in pending)
+                yield from map(function, items[n:])
+                return
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:  # none may start once BLAS has its threads again
+            future.cancel() or future.exception()
 
 
 @functools.cache

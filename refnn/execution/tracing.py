@@ -34,7 +34,8 @@ def empty(shape: tuple[int, ...], like: Array) -> Array:
 
 
 def zeros(shape: tuple[int, ...], like: Array) -> Array:
-    return put(empty(shape, like), ..., 0.0)
+    array = np.zeros(shape, like.dtype)
+    return array.view(type(like)) if isinstance(like, Watched) else array
 
 
 def is_traced(x: object) -> bool:
@@ -57,7 +58,7 @@ def _filled(value: int, size: Any, dtype: DTypeLike) -> Array:
 
 def as_rows(x: Array) -> Array:
     """Flatten the leading axes: (..., n) -> (rows, n)."""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x.reshape(-1 if x.size else math.prod(x.shape[:-1]), x.shape[-1])
 
 
 # A product with ones is several times faster than `sum` along a short axis.
@@ -74,9 +75,16 @@ def token_sum(x: Array) -> Array:
 
 def row_dot(a: Array, b: Array) -> Array:
     """Dot product over the last axis: (..., n), (..., n) -> (..., 1)."""
-    if is_traced(a) or is_traced(b):
+    if isinstance(a, Box) or isinstance(b, Box):
         return row_sum(a * b)
     return np.vecdot(a, b)[..., None]
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, with its axes in memory in the order of those of `a`. That can save a copy."""
+    if type(a) is not np.ndarray or type(b) is not np.ndarray:
+        return a @ b
+    return np.matmul(a, b, np.empty_like(a, shape=(*a.shape[:-1], b.shape[-1])))
 
 
 def unit_of_extreme_rows(x: Array, std: Array, eps: float) -> Array | None:
@@ -90,9 +98,22 @@ def unit_of_extreme_rows(x: Array, std: Array, eps: float) -> Array | None:
     return np.ldexp(np.ones_like(std), np.where(is_extreme, np.frexp(size)[1] - 1, 0))
 
 
+def needed_shift(scores: Array) -> Array | None:
+    """The maximum of each row whose exponentials could overflow or vanish, and else 0; or None."""
+    x = constant(scores)
+    is_plain = x.size and not isinstance(x, Watched)  # the kit's noise stands for shifting backends
+    if is_plain and x.max() < 60 and x[..., 0].min() > -20:  # quicker than each row's maximum
+        return None
+    peak = x.max(-1, keepdims=True, initial=np.finfo(x.dtype).min)  # finite, to avoid −∞ − (−∞)
+    if not is_plain:
+        return peak
+    is_needed = ~((peak < 60) & (peak > -20))  # by row, so that no row changes a bit of another
+    return np.where(is_needed, peak, 0) if is_needed.any() else None
+
+
 def put(target: Array, index: Index, part: Any) -> Array:
     """`target[index] = part`, for a `target` that the caller owns. Use the result."""
-    if is_traced(target) or is_traced(part):
+    if isinstance(target, Box) or isinstance(part, Box):
         return replace(target, index) + _among_zeros(part, index, target.shape)
     target[index] = part
     return target
@@ -100,7 +121,7 @@ def put(target: Array, index: Index, part: Any) -> Array:
 
 def accumulate(target: Array, index: Index, part: Array) -> Array:
     """`target[index] += part`, for a `target` that the caller owns. Use the result."""
-    if is_traced(target) or is_traced(part):
+    if isinstance(target, Box) or isinstance(part, Box):
         return put(target, index, target[index] + part)
     target[index] += part
     return target
@@ -147,6 +168,8 @@ def add_rows(rows: Array, indices: Array, count: int) -> Array:
 
 def summed_to(gradient: Array, shape: tuple[int, ...]) -> Array:
     """The gradient of an array of this shape, from that of the array that it was broadcast to."""
+    if gradient.shape == shape:
+        return gradient
     padded = (1,) * (gradient.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
     return gradient.sum(axes, keepdims=True).reshape(shape)
@@ -169,9 +192,40 @@ def positive_part(x: Array) -> Array:
 @primitive
 def normal_cdf(x: Array) -> Array:
     """Φ(x), accurate in the negative tail, where 1 + erf cancels."""
+    if type(x) is np.ndarray and x.dtype == np.float32:
+        cdf, flat = np.empty(x.size, x.dtype), x.ravel()
+        for start in range(0, x.size, 2**16):  # in cache
+            _normal_cdf_in_float32(flat[start : start + 2**16], cdf[start : start + 2**16])
+        return cdf.reshape(x.shape)
     from scipy.special import ndtr  # SciPy takes longer to import than all the rest
 
     return ndtr(x)
+
+
+# Φ(−a) exp(a² / 2) as a polynomial in t = 2.5 / (2.5 + a), from t⁸ down to t: a minimax fit of the
+# relative error over 1 + a² / 2, which is how much Φ magnifies a rounding of a.
+_TAIL = np.array(
+    [
+        *(-0.0370106487, 0.188114059, -0.348287481, 0.2226432),
+        *(0.00647476613, 0.150789715, 0.157603681, 0.159672693),
+    ],
+    np.float32,
+)
+
+
+def _normal_cdf_in_float32(x: Array, out: Array) -> None:
+    """SciPy's is not vectorised. This is within 2⁻²² of it, in a fifth of the time."""
+    t = np.abs(x)
+    t += 2.5
+    np.divide(2.5, t, t)
+    tail = np.multiply(t, _TAIL[0], out)
+    for coefficient in _TAIL[1:]:
+        tail += coefficient
+        tail *= t
+    np.multiply(x, -0.5, t)
+    t *= x
+    tail *= np.exp(t, t)  # Φ(−|x|)
+    np.abs(np.subtract(x > 0, tail, out), out)
 
 
 @primitive
@@ -187,7 +241,9 @@ def normal_pdf(x: Array) -> Array:
 
 defvjp(sliced, lambda _, x, index: lambda g: _among_zeros(g, index, x.shape))
 def_linear(sliced)
-defvjp(_among_zeros, lambda _, part, index, shape: lambda g: sliced(g, index))
+defvjp(
+    _among_zeros, lambda _, part, index, shape: lambda g: summed_to(sliced(g, index), part.shape)
+)
 def_linear(_among_zeros)
 defvjp(_cast, lambda _, x, dtype: lambda g: cast(g, _gradient_dtype(x)))
 def_linear(_cast)

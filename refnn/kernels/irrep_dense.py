@@ -10,11 +10,11 @@ A rotation mixes the components m of one block, and W mixes the features, so the
 import math
 from collections.abc import Sequence
 
-from refnn.execution.tracing import Array, Arrays, accumulate, empty, put, token_sum
+from refnn.execution.tracing import Array, Arrays, accumulate, empty, matmul, put, token_sum
 from refnn.kernels.steps import Step
 
 Layout = Sequence[tuple[str, int, slice]]  # each block's name, parity index and components
-Saved = tuple[Array, Arrays, Layout]
+Saved = tuple[Array, Array, Layout, bool]
 SCALARS = (0, 0)  # where 0+ lies on the parity and component axes
 
 
@@ -29,28 +29,23 @@ def _restored(x: Array, leading: tuple[int, ...]) -> Array:
 
 
 def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array, Saved]:
-    leading, features = x.shape[:-3], params["0+.kernel"].shape[1]
-    y = _by_component(empty((*x.shape[:-1], features), x))  # (P, M, N, out)
-    x = _by_component(x)  # (P, M, N, in)
+    leading, x = x.shape[:-3], _by_component(x)  # (P, M, N, in)
+    W = empty((*x.shape[:2], *params["0+.kernel"].shape), x)  # (P, M, in, out)
     for name, p, m in layout:
-        W = params[name + ".kernel"]
-        y = put(y, (p, m), x[p, m] @ W)  # (2l + 1, N, out)
-    if "0+.bias" in params:
+        W = put(W, (p, m), params[name + ".kernel"])  # for each component of the block
+    y = matmul(x, W)  # x @ W: (P, M, N, out)
+    if has_bias := "0+.bias" in params:
         y = accumulate(y, SCALARS, params["0+.bias"])
-    return _restored(y, leading), (x, params, layout)
+    return _restored(y, leading), (x, W, layout, has_bias)
 
 
 def irrep_dense_backward(saved: Saved, dy: Array) -> Arrays:
-    x, params, layout = saved
-    leading = dy.shape[:-3]
-    dx = _by_component(empty((*dy.shape[:-1], x.shape[-1]), dy))  # (P, M, N, in)
-    dy = _by_component(dy)  # (P, M, N, out)
-    grads = {}
-    for name, p, m in layout:
-        W = params[name + ".kernel"]
-        dx = put(dx, (p, m), dy[p, m] @ W.T)
-        grads[name + ".kernel"] = (x[p, m].swapaxes(1, 2) @ dy[p, m]).sum(0)  # (in, out)
-    if "0+.bias" in params:
+    x, W, layout, has_bias = saved
+    leading, dy = dy.shape[:-3], _by_component(dy)  # (P, M, N, out)
+    dx = matmul(dy, W.swapaxes(2, 3))  # dy @ Wᵀ: (P, M, N, in)
+    dW = x.swapaxes(2, 3) @ dy  # (P, M, in, out)
+    grads = {name + ".kernel": dW[p, m].sum(0) for name, p, m in layout}
+    if has_bias:
         grads["0+.bias"] = token_sum(dy[SCALARS])  # (out,)
     return {"x": _restored(dx, leading), **grads}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from refnn.core.arrays import Array, Arrays, Shape
 from refnn.core.parameter import Initializer, Parameter
-from refnn.execution.blocks import Block, batch_blocks
+from refnn.execution.blocks import Block, even_slices
 from refnn.irreps.layout import blocks, layout_of
 from refnn.kernels.dropout import Drop
 from refnn.kernels.irrep_dense import DENSE_STEPS
@@ -17,8 +17,7 @@ from refnn.layers.initializers import lecun_normal, zeros
 from refnn.layers.layer import Layer, checked_width
 from refnn.layers.parts import commonest_width
 
-VALUES_PER_BLOCK = 2**18
-FEWEST_POINTS = 128  # below this, reading the kernels again costs more than the cache saves
+VALUES_PER_BLOCK = 2**21  # of the kernels, which the step repeats for each component
 
 
 def _kernel_shapes(layer: Any, shape: Any) -> dict[str, tuple[int, int]]:
@@ -85,20 +84,18 @@ class IrrepDense(Layer):
         return (*shape[:-1], self.features)
 
     def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:
-        x = arrays["x"]
-        if x.ndim == 3 or x.size <= VALUES_PER_BLOCK:
+        """The output features of a very wide layer, a few at a time."""
+        at_most = VALUES_PER_BLOCK // math.prod(arrays["x"].shape[-3:])
+        if self.features <= at_most:
             return [], 0
-        at_most = max(
-            FEWEST_POINTS // math.prod(x.shape[1:-3]), VALUES_PER_BLOCK * len(x) // x.size
-        )
-        found = batch_blocks(["x"], len(x), at_most)
-        return found, len(found)
+        parts = [(..., part) for part in even_slices(self.features, max(at_most, 16))]
+        return [Block(n, dict.fromkeys(self._own, part), part) for n, part in enumerate(parts)], 0
 
     def _default_steps(self) -> Steps:
         return DENSE_STEPS
 
     def _chain(self, tape: Tape, arrays: Arrays, drop: Drop) -> Array:
-        x, params = arrays["x"], {name: arrays[name] for name in self._own}
+        x = (params := dict(arrays)).pop("x")
         return tape.forward("dense", x, params, blocks(x.shape[-3], math.isqrt(x.shape[-2]) - 1))
 
     def _chain_backward(self, tape: Tape, dy: Array) -> Arrays:

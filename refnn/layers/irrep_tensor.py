@@ -32,7 +32,7 @@ from refnn.kernels.steps import Steps, Tape
 from refnn.layers import options
 from refnn.layers.initializers import lecun_normal, tensor_lecun_normal, zeros
 from refnn.layers.irrep_dense import IrrepDense
-from refnn.layers.layer import FLOAT32, DType, Layer, Saved
+from refnn.layers.layer import FLOAT32, Layer, Plan, Saved
 
 VALUES_PER_BLOCK = 2**18  # of the widest intermediate
 POINTS_PER_BLOCK = 256  # with fewer, building W costs more than the cache saves
@@ -92,10 +92,11 @@ class IrrepTensor(Layer):
         super()._check_options()
 
     def _shape_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        given = dict(zip(self._operands, args, strict=False)) | dict(kwargs)
-        if lacking := [name for name in self._operands if name not in given]:
-            raise TypeError(f"{lacking[0]} is missing; expected layer(x1, x2)")
-        return tuple(real_array(given[name], name).shape for name in self._operands)
+        given = dict(zip(self._operands, args, strict=False), **kwargs)
+        try:
+            return real_array(given["x1"], "x1").shape, real_array(given["x2"], "x2").shape
+        except KeyError as lacking:
+            raise TypeError(f"{lacking.args[0]} is missing; expected layer(x1, x2)") from None
 
     def _layouts(self, shapes: Any) -> Layouts:
         first, second = layout_of(shapes[0], "x1"), layout_of(shapes[1], "x2")
@@ -132,12 +133,12 @@ class IrrepTensor(Layer):
             leading.append(known.pop() if known else None if None in sizes else 1)
         return (*leading[::-1], parities, (degree + 1) ** 2, first[-1])
 
-    def _converted(self, arrays: Arrays, dtype: DType, working: DType) -> Arrays:
-        arrays = super()._converted(arrays, dtype, working)
+    def _converted(self, arrays: Arrays, plan: Plan) -> Arrays:
+        arrays = super()._converted(arrays, plan)
         shapes = [arrays[name].shape[:-3] for name in self._operands]
         if shapes[0] == shapes[1]:
             return arrays
-        ones = np.ones((*np.broadcast_shapes(*shapes), 1, 1, 1), working)
+        ones = np.ones((*np.broadcast_shapes(*shapes), 1, 1, 1), plan.working_dtype)
         return arrays | {name: arrays[name] * ones for name in self._operands}
 
     def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:

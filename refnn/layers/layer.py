@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from autograd.tracer import box_types
 from numpy.typing import ArrayLike
 
 from refnn.core import calls, tree
@@ -55,6 +56,16 @@ class Saved(NamedTuple):
     working_dtype: DType
 
 
+class Plan(NamedTuple):
+    """What the dtypes of a layer's inputs decide."""
+
+    dtype: DType
+    working_dtype: DType
+    converts: bool  # whether any parameter is in another dtype
+    steps: Steps
+    is_custom: bool  # whether it runs a user's code
+
+
 @functools.cache
 def promoted(default: DType, *dtypes: DType) -> DType:
     floats = {dtype for dtype in dtypes if is_float(dtype)} or {default}
@@ -94,11 +105,11 @@ class Layer(Module):
         """The gradients of the input and of the parameters, given that of the output."""
         self._require_saved(saved, Saved)
         dy = checked_dy(dy, saved.output_shape)
-        found = self._pull(saved, dy, [*self._operands, *self._trainable()])
-        grads = {
-            n: found[n] if n in found else np.zeros(p.shape, p.dtype) for n, p in self._own.items()
-        }
-        return *(found[n] * 1 if found[n] is dy else found[n] for n in self._operands), grads
+        grads = self._pull(saved, dy, [*self._operands, *self._trainable()])
+        dx = [g * 1 if g is dy else g for g in map(grads.pop, self._operands)]
+        if self._frozen:
+            grads = {n: grads.get(n, np.zeros(p.shape, p.dtype)) for n, p in self._own.items()}
+        return *dx, grads
 
     def init(self, x: Any, rng: Seed = None, **kwargs: Any) -> Self:
         """The layer with its missing parameters drawn, for `x`: an array, or a shape with None."""
@@ -165,19 +176,21 @@ class Layer(Module):
     # One way through the kernel, for a call, for `forward` and for autograd.
 
     def _inputs(self, *operands: ArrayLike) -> Arrays:
-        inputs = {n: real_array(x, n) for n, x in zip(self._operands, operands, strict=True)}
+        inputs = dict(zip(self._operands, map(real_array, operands, self._operands), strict=True))
         if (shape := self._shape_of((), inputs)) != self._fits:
             calls.prepare(self, shape)
         return inputs
 
     def _call(self, inputs: Arrays, drop: Drop = NO_DROP) -> Array:
         own = self._own
-        if type(own) is not dict or any(map(is_traced, (*inputs.values(), *own.values()))):
+        if type(own) is not dict or not box_types.isdisjoint(
+            map(type, (arrays := inputs | own).values())
+        ):
             return call_pair(lambda arrays: self._run(arrays, drop), self._pull, inputs, own)
         if calls.is_probing():
             shape: Any = self._output_shape(self._shape_of((), inputs))
             return np.zeros(shape, self._dtypes(inputs)[0])
-        return self._run(inputs | own, drop, keep=False)[0]
+        return self._run(arrays, drop, keep=False)[0]
 
     def _dtypes(self, inputs: Arrays) -> tuple[DType, DType]:
         """The dtype of the result, and the dtype to compute in."""
@@ -188,12 +201,22 @@ class Layer(Module):
         is_wide = dtype == FLOAT64 or vars(self).get("precision") == "highest"
         return dtype, (FLOAT64 if is_wide else FLOAT32)
 
-    def _converted(self, arrays: Arrays, dtype: DType, working: DType) -> Arrays:
-        """Round the input and the parameters to `dtype`, and hold them in `working`."""
-        converted = arrays | {n: cast(cast(arrays[n], dtype), working) for n in self._operands}
-        for name in self._own:
-            if not arrays[name].dtype is dtype is working:
-                converted[name] = cast(cast(arrays[name], dtype), working)
+    def _plan(self, inputs: Arrays, keep: bool) -> Plan:
+        key = keep, *[inputs[name].dtype for name in self._operands]
+        if (plan := self._plans.get(key)) is None:
+            keep_freed_memory()
+            dtype, working = self._dtypes(inputs)
+            converts = any(not x.dtype is dtype is working for x in self._arrays.values())
+            steps, is_custom = self._running_steps(keep), bool(self._custom_steps())
+            plan = self._plans[key] = Plan(dtype, working, converts, steps, is_custom)
+        return plan
+
+    def _converted(self, arrays: Arrays, plan: Plan) -> Arrays:
+        """Round the input and the parameters to the result's dtype, and hold them in the other."""
+        converted, dtype, working = dict(arrays), plan.dtype, plan.working_dtype
+        for name in (*self._operands, *self._own) if plan.converts else self._operands:
+            rounded = cast(arrays[name], dtype)
+            converted[name] = rounded if working is dtype else cast(rounded, working)
         return converted
 
     def _running_steps(self, keep: bool) -> dict[str, Step]:
@@ -208,12 +231,11 @@ class Layer(Module):
 
     @np.errstate(all="ignore")  # as in the frameworks, NaN and ∞ just propagate
     def _run(self, inputs: Arrays, drop: Drop = NO_DROP, keep: bool = True) -> tuple[Array, Saved]:
-        keep_freed_memory()
-        dtype, working = self._dtypes(inputs)
-        arrays, steps = self._converted(inputs, dtype, working), self._running_steps(keep)
-        blocks, count = self._blocks(arrays)
-        is_plain = all(type(x) is np.ndarray for x in arrays.values())  # neither traced nor watched
-        tasks = None if self._custom_steps() else count if is_plain else 0
+        dtype, working, _, steps, is_custom = plan = self._plan(inputs, keep)
+        blocks, count = self._blocks(arrays := self._converted(inputs, plan))
+        if count and any(type(x) is not np.ndarray for x in arrays.values()):  # traced or watched
+            count = 0
+        tasks = None if is_custom else count
 
         def forward(arrays: Arrays, number: int) -> tuple[Array, Any]:
             return self._forward(Tape(steps, keep), arrays, drop.fork(number))
@@ -240,11 +262,10 @@ class Layer(Module):
         grads = {}
         for name in wanted:
             given, gradient = saved.inputs[name], found.get(name)
-            dtype = given.dtype if is_float(given.dtype) else saved.dtype
+            dtype = saved.dtype if given.dtype.kind in "biu" else given.dtype
             if gradient is None:  # a subclass's parameter, which the chain does not read
                 gradient = np.zeros(given.shape, dtype)
-            elif gradient.shape != given.shape:
-                gradient = summed_to(gradient, given.shape)
+            gradient = summed_to(gradient, given.shape)
             grads[name] = gradient if gradient.dtype is dtype else cast(gradient, dtype)
         return grads
 

@@ -38,7 +38,11 @@ def optional_degree(name: str, value: Any) -> int | None:
 
 
 def non_negative(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, float | Real)
+        or not 0 <= float(value) < math.inf
+    ):
         raise ValueError(f"{name} is {value!r}; expected a finite number of at least 0")
     return float(value)
 

@@ -75,7 +75,7 @@ class SequenceLayer(Layer):
         outputs: Arrays = {}
         steps = self._running_steps(keep=False, in_blocks=False)
         with np.errstate(all="ignore"):
-            arrays = self._converted(arrays, *self._dtypes(arrays))
+            arrays = self._converted(arrays, self._plan(arrays, keep=False))
             self._forward(Tape(recording(steps, outputs), keep=False), arrays, NO_DROP)
         return {name: y for name, y in outputs.items() if "dropout" not in name and name != "mix"}
 
@@ -100,9 +100,11 @@ class SequenceLayer(Layer):
 
     def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:
         batch, length, width = arrays["x"].shape
-        batched = ["x", *(n for n, mask in arrays.items() if n.endswith("_mask") and len(mask) > 1)]
+        if batch * length <= FEWEST_TOKENS > length:
+            return [], 0
+        masks = [n for n, mask in arrays.items() if n.endswith("_mask") and len(mask) > 1]
         at_most = max(FEWEST_TOKENS, VALUES_PER_BLOCK // width) // max(length, 1)
-        blocks = batch_blocks(batched, batch, at_most)
+        blocks = batch_blocks(batch, at_most, masks)
         # Where attention is most of the work, its own blocks keep the cores busy.
         is_long = length >= max(FEWEST_TOKENS, 2 * width)
         return blocks, max(len(blocks), length * length // SCORES_PER_BLOCK * 4 if is_long else 0)

@@ -83,8 +83,9 @@ def adamw(
     ) -> tuple[Array, ...]:
         m = m + (1 - beta1) * (g - m)
         v = beta2 * v + (1 - beta2) * g * g
-        scale = np.sqrt(v) / math.sqrt(1 - beta2**step) + eps
-        return (1 - lr * decay) * w - lr / (1 - beta1**step) * m / scale, m, v
+        root = math.sqrt(1 - beta2**step)  # on the numbers, which saves a pass over the array
+        change = lr * root / (1 - beta1**step) * m / (np.sqrt(v) + eps * root)
+        return (1 - lr * decay) * w - change, m, v
 
     return _stepped(model, grads, state, update, weight_decay, ["exp_avg", "exp_avg_sq"])
 
@@ -110,11 +111,12 @@ def trainable(model: Module) -> Arrays:
     """The parameters that are not frozen."""
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a refnn.Module")
-    if not any(part._own for _, part in tree.walk(model)):
+    if not (parts := [(at, part) for at, part in tree.walk(model) if part._own]):
         raise ValueError("model has no parameters; expected the module that init returns")
-    return {at + n: part._own[n] for at, part in tree.walk(model) for n in part._trainable()}
+    return {at + n: part._own[n] for at, part in parts for n in part._trainable()}
 
 
+@np.errstate(all="ignore")  # as in PyTorch, NaN and ∞ just propagate
 def _stepped(
     model: Model,
     grads: Gradients,
@@ -140,10 +142,9 @@ def _stepped(
         working = np.promote_types(w.dtype, np.float32)
         keys = [f"{buffer}.{name}" for buffer in buffers]
         old = [state[key] if key in state else np.zeros(w.shape, working) for key in keys]
-        with np.errstate(all="ignore"):  # as in PyTorch, NaN and ∞ just propagate
-            arrays = (cast(x, working) for x in (w, gradients[name], *old))
-            new_w, *new = update(step - skipped, decay, *arrays)
-            parameters[name] = read_only(cast(new_w, w.dtype))
+        arrays = [x if x.dtype is working else cast(x, working) for x in (w, gradients[name], *old)]
+        new_w, *new = update(step - skipped, decay, *arrays)
+        parameters[name] = read_only(cast(new_w, w.dtype))
         new_state.update(zip(keys, new, strict=True))
     return model._holding(parameters), new_state
 

@@ -1,7 +1,9 @@
 """Threads change no result, and leave BLAS as they found it."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,3 +81,46 @@ def test_concurrent_callers():
     with ThreadPoolExecutor(3) as pool:
         for results in pool.map(lambda _: case.results(), range(6)):
             assert_same(results, case.results())
+
+
+def test_each_worker_lowers_a_count_that_belongs_to_the_thread(monkeypatch):
+    class PerThread(threading.local):
+        """As MKL and OpenMP builds are."""
+
+        num_threads = 2
+
+        def set_num_threads(self, count):
+            self.num_threads = count
+
+    with monkeypatch.context() as patch:
+        libraries = SimpleNamespace(lib_controllers=[PerThread()])
+        patch.setattr(threads, "_blas", lambda: libraries)
+        with cores_for(8):
+            assert list(map_blocks(lambda _: blas_threads(), range(8))) == [{1}] * 8
+        assert blas_threads() == {2}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_during_a_call_leaves_the_child_its_threads():
+    entered, forked = threading.Event(), threading.Event()
+
+    def call():
+        with cores_for(8):
+            entered.set()
+            forked.wait()
+
+    threading.Thread(target=call).start()
+    entered.wait()
+    if (child := os.fork()) == 0:
+        try:
+            before = blas_threads()
+            with cores_for(8):
+                workers = set(map_blocks(lambda _: threading.current_thread().name, range(8)))
+            os._exit(not (before == blas_threads() == {2} and "MainThread" not in workers))
+        finally:
+            os._exit(2)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+    with cores_for(1):  # waits for the call to end
+        pass
