@@ -50,7 +50,7 @@ def new(arguments: Namespace) -> int:
 
 def check(arguments: Namespace) -> int:
     _check_outputs(arguments)
-    with _backend(arguments) as (backend, names), _progress() as progress:
+    with _backend(arguments) as (backend, names), _progress() as (progress, announce):
         report = conformance.check(
             backend,
             arguments.dtype or _default_dtype([s.limits for s in subjects_of(backend).values()]),
@@ -63,6 +63,7 @@ def check(arguments: Namespace) -> int:
             expected_failures=arguments.expect_failure,
             explore=arguments.explore,
             progress=progress,
+            on_failure=announce,
         )
     return _finish(dataclasses.replace(report, **names), arguments)
 
@@ -76,7 +77,7 @@ def replay(arguments: Namespace) -> int:
 
 def vectors(arguments: Namespace) -> int:
     limits = read_limits(Path(arguments.limits)) if arguments.limits else None
-    with _progress() as progress:
+    with _progress() as (progress, _):
         paths = conformance.write_vectors(
             arguments.folder,
             arguments.dtype
@@ -103,7 +104,7 @@ def vectors(arguments: Namespace) -> int:
 
 def judge(arguments: Namespace) -> int:
     _check_outputs(arguments)
-    with _progress() as progress:
+    with _progress() as (progress, _):
         report = conformance.judge_results(
             arguments.vectors, arguments.results, progress, arguments.products
         )
@@ -222,7 +223,8 @@ def _backend(arguments: Namespace) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Progress]:
+def _progress() -> Iterator[tuple[Progress, Callable[[str], None]]]:
+    """A bar on a terminal, and a way to print a line above it."""
     with Bar(
         console=Console(stderr=True),
         transient=True,
@@ -232,9 +234,11 @@ def _progress() -> Iterator[Progress]:
         redirect_stderr=False,
     ) as bar:
         task = bar.add_task("planning", total=None)
-        yield lambda text, done, total: bar.update(
-            task, description=text, completed=done, total=total
-        )
+
+        def advance(text: str, done: int, total: int) -> None:
+            bar.update(task, description=text, completed=done, total=total)
+
+        yield advance, lambda line: bar.console.out(printable(line[:300]), highlight=False)
 
 
 def _check_outputs(arguments: Namespace) -> None:

@@ -32,6 +32,8 @@ def _arguments(case: Case) -> tuple[Any, ...]:
 
 
 class E3x:
+    compiles = True
+
     def dense_forward(self, case: Case) -> Array:
         with jax.enable_x64(case.dtype == "float64"):
             return np.asarray(_forward(*_arguments(case)))

@@ -127,13 +127,18 @@ def to_mask_keywords(
     return keywords
 
 
-@functools.partial(jax.jit, static_argnums=0)
+# Each shape runs a few times, so compiling is nearly all the work.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_jitted = functools.partial(jax.jit, static_argnums=0, compiler_options=_QUICK)
+
+
+@_jitted
 def _forward(layer: Any, variables: Any, x: Any, masks: Any, seed: Any = None) -> Any:
     rngs = {} if seed is None else {"dropout": jax.random.key(seed)}
     return layer.apply(variables, x, **masks, training=seed is not None, rngs=rngs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_jitted
 def _backward(layer: Any, variables: Any, x: Any, masks: Any, dy: Any) -> Any:
     return jax.vjp(functools.partial(layer.apply, **masks), variables, x)[1](dy)
 
@@ -142,6 +147,7 @@ class Flax:
     """`options` go to `EncoderLayer`. True for each gives Flax's own default."""
 
     limits: ClassVar[dict[str, Any]] = WIDEST
+    compiles = True
 
     def __init__(self, **options: bool) -> None:
         EncoderLayer(None, **options)  # refuses an unknown option now, not at every case

@@ -69,6 +69,7 @@ class Jax:
             },
         }
     }
+    compiles = True
 
     def _call(self, case: Case, dy: Array | None = None) -> Any:
         arrays = {name: case.inputs[name] for name in case.target.inputs} | case.params

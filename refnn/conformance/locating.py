@@ -198,7 +198,8 @@ def locate(
         {name: as_given(x) for name, x in keywords.items()},
     )
     format, products = narrowest(dtype, *recorded.values()), checked_products(products)
-    (whole := Stretch(model, args, keywords, recorded)).first_case(format)
+    params = (whole := Stretch(model, args, keywords, recorded)).first_case(format).params
+    model = model._holding(params)  # rounded
     if unknown := [name for name in recorded if name not in whole.order]:
         hint = (
             did_you_mean(whole.order, unknown)
@@ -210,7 +211,12 @@ def locate(
     location = Location(format.name, {})
     for name in (name for name in whole.order if name in recorded):
         stretch, got = Stretch(model, args, keywords, recorded, name, whole.hidden), recorded[name]
-        case = stretch.first_case(format).but(products=products)
+        # Noise on the other recorded parts' parameters would make the time quadratic in depth.
+        others = tuple(f"{n}." for n in recorded if not f"{name}.".startswith(f"{n}."))
+        own = {
+            n: p for n, p in params.items() if not n.startswith(others) or n.startswith(f"{name}.")
+        }
+        case = stretch.first_case(format, own).but(products=products)
         got = (
             np.where(whole.hidden[name], 0, got)
             if name in whole.hidden and got.shape == stretch.result_shape

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+from refnn.conformance.ahead import Ahead, computing_ahead
 from refnn.conformance.calling.loading import load_backend, names_of
 from refnn.conformance.calling.subject import Subject, near_misses, subjects_of
 from refnn.conformance.cases.formats import format_of
-from refnn.conformance.cases.plan import Plan, plan
+from refnn.conformance.cases.plan import Plan, plan, with_few_shapes
 from refnn.conformance.cases.recipe import Recipe
 from refnn.conformance.explaining.findings import findings
 from refnn.conformance.explaining.live import LiveEvidence
@@ -26,6 +27,8 @@ from refnn.supervision import JOURNAL
 Progress = Callable[[str, int, int], None]  # what is running, cases done, cases in all
 Patterns = str | Iterable[str] | None
 MOST_EFFORT = 100
+COSTLY = 2**19  # values in a case that is not worth running once the target has failed
+EARLIER_FAILURE = "an earlier property failed"
 
 
 def check(
@@ -41,6 +44,7 @@ def check(
     expected_failures: Patterns = None,
     explore: float = 0,
     progress: Progress | None = None,
+    on_failure: Callable[[str], None] | None = None,
 ) -> Report:
     """Hold a backend to every property that it has the functions for, and diagnose its failures.
 
@@ -51,6 +55,7 @@ def check(
     only, expected_failures: names of properties, or patterns such as "dense.*".
     products: the format that matrix products round their operands to, such as "tf32".
     explore: seconds for Hypothesis to search, after the planned cases.
+    on_failure: gets a line on each target's first failure, as soon as that is known.
     """
     dtype = format_of(dtype).name
     check_numbers(seed, effort, explore)
@@ -80,33 +85,36 @@ def check(
         )
         require_trustworthy(usual.build(), subjects[name].has("backward"))
     total, done, progress = sum(map(len, recipes.values())), 0, progress or (lambda *_: None)
+    on_failure = on_failure or (lambda _: None)
     share = explore / max(sum(prop.is_direct and not reasons[prop] for prop in properties), 1)
 
     trials: dict[Property, list[Trial]] = {prop: broken_down(prop) for prop in properties}
-    for prop in (prop for prop in properties if recipes[prop]):
-        subject = subjects[prop.target.name]
-        for trial in _trials(subject, prop, recipes[prop]):
-            trials[prop].append(trial)
-            progress(prop.name, done + len(trials[prop]), total)
-        done += len(recipes[prop])
-        if share and prop.is_direct and not any(trial.kind for trial in trials[prop]):
-            from refnn.conformance.exploring import explored  # importing Hypothesis hooks into gc
+    failing: set[str] = set()  # the targets with a failure that decides the verdict
+    with computing_ahead(recipes, subjects) as ahead:
+        for prop in (prop for prop in properties if recipes[prop]):
+            subject = subjects[prop.target.name]
+            decides = (strict or prop.level == "core") and prop.name not in expected
+            is_settled = prop.target.name in failing and not prop.is_direct
+            if is_settled and min(recipe.size for recipe in recipes[prop]) > COSTLY:
+                reasons[prop] = EARLIER_FAILURE
+                continue
+            for trial in _trials(subject, prop, recipes[prop], ahead):
+                trials[prop].append(trial)
+                progress(prop.name, done + len(trials[prop]), total)
+                if trial.kind and decides and prop.target.name not in failing:
+                    failing.add(prop.target.name)
+                    on_failure(f"{prop.name} fails: {trial.violation or trial.verdict.detail}")
+            done += len(recipes[prop])
+            if share and prop.is_direct and not any(trial.kind for trial in trials[prop]):
+                from refnn.conformance.exploring import explored  # Hypothesis hooks into gc
 
-            progress(f"exploring {prop.name}", done, total)
-            trials[prop] += explored(subject, prop, dtype, share)
-        reasons[prop] = _reason_for_no_case(subject)
-        if (
-            fail_fast
-            and (strict or prop.level == "core")
-            and prop.name not in expected
-            and any(trial.kind for trial in trials[prop])
-        ):
-            reasons |= {
-                other: "an earlier property failed"
-                for other in properties
-                if recipes[other] and not reasons[other]
-            }
-            break
+                progress(f"exploring {prop.name}", done, total)
+                trials[prop] += explored(subject, prop, dtype, share)
+            reasons[prop] = _reason_for_no_case(subject)
+            if fail_fast and decides and any(trial.kind for trial in trials[prop]):
+                waiting = (other for other in properties if recipes[other] and not reasons[other])
+                reasons |= dict.fromkeys(waiting, EARLIER_FAILURE)
+                break
 
     results = [
         PropertyResult.of(p, trials[p], reasons[p] or "the limits exclude their cases")
@@ -156,9 +164,9 @@ def check(
 
 
 def plan_for(subject: Subject, dtype: str, seed: int, effort: float) -> Plan:
-    return plan(
-        subject.limits, dtype, int(seed), effort, format_of(dtype).is_half or bool(subject.products)
-    )
+    is_coarse = format_of(dtype).is_half or bool(subject.products)
+    planned = plan(subject.limits, dtype, int(seed), effort, is_coarse)
+    return with_few_shapes(planned) if getattr(subject.backend, "compiles", 0) is True else planned
 
 
 def all_properties() -> dict[str, Property]:
@@ -215,12 +223,14 @@ def _reason_for_no_case(subject: Subject) -> str:
     return "the limits exclude their cases"
 
 
-def _trials(subject: Subject, prop: Property, recipes: Sequence[Recipe]) -> Iterator[Trial]:
+def _trials(
+    subject: Subject, prop: Property, recipes: Sequence[Recipe], ahead: Ahead
+) -> Iterator[Trial]:
     # Rejecting a result takes every noisy run, and a few failures are enough to diagnose.
     left = most = 12 if prop.is_direct else 2
-    for recipe in recipes:
+    for number, recipe in enumerate(recipes):
         with hasty(left < most):
-            trial = run_trial(subject, prop, recipe)
+            trial = run_trial(subject, prop, recipe, ready=ahead(prop, number))
         if trial:
             yield trial.without_arrays()
             if trial.kind in (WRONG_VALUES, "dropout"):

@@ -1,6 +1,7 @@
 """One property on one case."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from refnn.conformance.cases.case import Case
 from refnn.conformance.cases.recipe import Recipe, parse_recipe
 from refnn.conformance.judging.verdict import Verdict
 from refnn.conformance.targets.shared.property import Property
+from refnn.core.arrays import Arrays
 from refnn.supervision import JOURNAL
 
 WRONG_VALUES = "values"
@@ -48,14 +50,19 @@ class Trial:
 
 
 def run_trial(
-    subject: Subject, prop: Property, source: Recipe | str, case: Case | None = None
+    subject: Subject,
+    prop: Property,
+    source: Recipe | str,
+    case: Case | None = None,
+    ready: Sequence[Arrays] = (),
 ) -> Trial | None:
-    """None if the property cannot use the case."""
+    """None if the property cannot use the case. `ready` is for a direct property."""
     if any(past.property == prop.name for past in JOURNAL.breakdowns):
         return None
     subject.observations, JOURNAL.trial = [], (prop.name, source, prop.level == "core")
     case = case or (source.build() if isinstance(source, Recipe) else None)
     assert case is not None
+    subject.ready = ready
     try:
         with np.errstate(all="ignore"):
             verdict = prop.test(subject, case.but(products=subject.products))

@@ -44,7 +44,7 @@ def read_only(array: Array) -> Array:
     if isinstance(array, Box):
         return array
     view = (array if type(array) is np.ndarray else as_array(array)).view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

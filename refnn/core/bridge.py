@@ -166,7 +166,7 @@ def _zeros(like: Any) -> Any:
     if isinstance(like, tree.Node):
         return _pack({}, getval(like))
     zeros = np.zeros(like.shape, like.dtype)
-    zeros.setflags(False)
+    zeros.setflags(write=False)
     return zeros
 
 

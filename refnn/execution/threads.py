@@ -76,6 +76,11 @@ def _lower_blas() -> None:
 _gate, _caller = _Gate(), threading.local()
 
 
+def core_count() -> int:
+    """As many as BLAS may use, which is what a user limits."""
+    return min((library.num_threads for library in _blas().lib_controllers), default=1)
+
+
 def cores_for(blocks: int) -> AbstractContextManager[None]:
     """Within this, `map_blocks` uses as many threads as BLAS has, if `blocks` can fill them.
 

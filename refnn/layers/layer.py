@@ -246,7 +246,9 @@ class Layer(Module):
                 y, saved = forward(arrays, 0)
             else:
                 shape: Any = self._output_shape(self._shape_of((), arrays))
-                y, saved = blocked_forward(job, empty(shape, arrays[self._operands[0]]), keep)
+                y, saved = empty(shape, arrays[self._operands[0]]), [None] * len(blocks)
+                if not (keep and "_only_gradients" in vars(self)):  # then `_pull` runs each block
+                    y, saved = blocked_forward(job, y, keep)
         y = y if working is dtype else cast(y, dtype)
         y = y * 1 if y is inputs[self._operands[0]] else y  # a caller may change a result in place
         return y, Saved(self, job, saved, tasks, y.shape, inputs, dtype, working)

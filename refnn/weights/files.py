@@ -33,8 +33,6 @@ def read_tensors(
     path: FilePath, max_bytes: int | None = None, names: Iterable[str] | None = None
 ) -> tuple[Arrays, dict[str, str]]:
     """The arrays, or just those in `names`, and the metadata of a file of at most `max_bytes`."""
-    import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-
     with _opened(path, max_bytes) as file:
         arrays = {}
         for name in file.keys() if names is None else names:
@@ -43,6 +41,8 @@ def read_tensors(
                     f"{path}: {printable(name[:200])} has dtype {dtype}; expected F64, F32, "
                     "F16 or BF16. Quantised weights need their scales applied first."
                 )
+            if dtype == "BF16":
+                import ml_dtypes  # noqa: F401  (teaches NumPy the name; slow to import)
             arrays[name] = file.get_tensor(name)
         return arrays, file.metadata() or {}
 

@@ -61,10 +61,11 @@ class Observation:
     def extras(self) -> list[str]:
         return [name for name in self.case.target.extras if name in self.results]
 
-    def expecting(self, deviations: Sequence[Any] = ()) -> Expectation:
-        return Expectation(
-            self.case, self.gradients, [*self.given, *deviations], self.training, self.extras
-        )
+    def expecting(
+        self, deviations: Sequence[Any] = (), ready: Sequence[Arrays] = ()
+    ) -> Expectation:
+        deviations = [*self.given, *deviations]
+        return Expectation(self.case, self.gradients, deviations, self.training, self.extras, ready)
 
     @functools.cached_property
     def expectation(self) -> Expectation:

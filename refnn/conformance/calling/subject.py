@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,7 @@ class Subject:
     limits: Limits
     products: str | None = None
     observations: list[Observation] = dataclasses.field(default_factory=list)
+    ready: Sequence[Arrays] = ()  # the reference's runs for the next call, if computed ahead
 
     @property
     def target(self) -> Target:
@@ -96,12 +97,15 @@ class Subject:
 
         With `watch`, changing a copy is a violation. `given` may be a function of the output.
         """
+        ready, self.ready = self.ready, ()
         if not self.has(function) or not self.limits.admits(case):
             raise NotApplicable
         shown = case if function.endswith("backward") else case.but(dy=None)
         copies = {name: laid_out(x, (layouts or {}).get(name)) for name, x in shown.arrays.items()}
         copy = shown.but(params=dict(shown.params), **copies)
         seen = observed(self._call(f"{self.target.name}_{function}", copy), case, function)
+        if ready and not seen.extras:
+            vars(seen)["expectation"] = seen.expecting(ready=ready)
         for name, original in shown.arrays.items() if watch else ():
             if not np.array_equal(original, copies[name], equal_nan=original.dtype.kind == "f"):
                 headline = f"{self.target.name}_{function} changes its arguments"

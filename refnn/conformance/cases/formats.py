@@ -1,9 +1,9 @@
 """The four floating-point formats that a backend can be asked to compute in."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,15 +15,22 @@ DTYPES = ("float64", "float32", "float16", "bfloat16")
 @dataclass(frozen=True)
 class Format:
     name: str
-    dtype: np.dtype[Any]
     carrier: np.dtype[Any]  # of a case's arrays: bfloat16 values travel in float32
     bits: int  # of the significand
     largest: float
     smallest: float  # the smallest normal number
 
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if self.name != "bfloat16":
+            return self.carrier
+        import ml_dtypes  # which can take longer than a kernel's whole check
+
+        return np.dtype(ml_dtypes.bfloat16)
+
     @property
     def is_half(self) -> bool:
-        return self.dtype.itemsize == 2
+        return self.name in ("float16", "bfloat16")
 
     def rounded(self, x: ArrayLike) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -34,16 +41,22 @@ class Format:
         return np.array_equal(self.rounded(x), x, equal_nan=True)
 
 
-def _format(name: str) -> Format:
-    dtype, info = np.dtype(name), ml_dtypes.finfo(np.dtype(name))
-    carrier = np.dtype(np.float32) if name == "bfloat16" else dtype
-    return Format(name, dtype, carrier, info.nmant + 1, float(info.max), float(info.tiny))
+def _format(name: str, carrier: str, bits: int) -> Format:
+    """It has its carrier's exponents."""
+    info = np.finfo(carrier)
+    largest = (2 - 2.0 ** (1 - bits)) * 2.0 ** (info.maxexp - 1)
+    return Format(name, np.dtype(carrier), bits, largest, float(info.tiny))
 
 
-_FORMATS = {name: _format(name) for name in DTYPES}
+_FORMATS = {
+    "float64": _format("float64", "float64", 53),
+    "float32": _format("float32", "float32", 24),
+    "float16": _format("float16", "float16", 11),
+    "bfloat16": _format("bfloat16", "float32", 8),
+}
 # What the operands of a matrix product may be rounded to.
 PRODUCTS = {
-    "tf32": replace(_FORMATS["float32"], name="tf32", bits=11),
+    "tf32": _format("tf32", "float32", 11),
     **{name: _FORMATS[name] for name in ("bfloat16", "float16")},
 }
 

@@ -100,7 +100,7 @@ class Plan(NamedTuple):
 
     recipes: list[Recipe]
     limits: Limits
-    effort: float
+    effort: float  # for the properties that pick a few
 
 
 @functools.lru_cache(maxsize=32)
@@ -126,6 +126,11 @@ def plan(limits: Limits, dtype: str, seed: int, effort: float, is_coarse: bool =
             f"the smallest case of {limits.target.name} inside the limits has {smallest:,} values; "
             f"the limit is {MOST_VALUES:,}"
         )
+    if is_forced_large := smallest > 2**17:
+        # Most are as small as the limits let them be; every fourth has room for heads or a batch.
+        rooms = itertools.cycle([4.5, 1.5, 1.5, 2.5])
+        cheaper = (_cheapened(r, limits, max(2**21, next(rooms) * smallest)) for r in planned)
+        planned = list(filter(None, cheaper)) or [min(planned, key=lambda recipe: recipe.size)]
     # Mixed, so that the first failures are varied; the costly cases last.
     mixed = [planned[n] for n in planner.rng.permutation(len(planned))]
     mixed = [
@@ -134,17 +139,70 @@ def plan(limits: Limits, dtype: str, seed: int, effort: float, is_coarse: bool =
         if r.size <= max(LARGEST_PLANNED, smallest)
     ]
     mixed.sort(key=lambda recipe: (recipe.size > max(COSTLY, 4 * smallest)) + (recipe.size > 2**20))
+    if is_forced_large:
+        return Plan(sorted(mixed, key=lambda recipe: recipe.size), limits, effort / 4)
     return Plan(mixed, limits, effort)
 
 
+def _cheapened(recipe: Recipe, limits: Limits, most: float) -> Recipe | None:
+    """With at most so many values, by giving up its smallest sizes first; or None."""
+    for name in sorted(recipe.target.sizes, key=recipe.__getitem__)[:-1]:
+        if recipe.size > most and recipe[name] <= max(recipe.target.axes[name].usual):
+            smaller = limits.fit(recipe.target.well_posed(recipe.but(**{name: 1})))
+            recipe = smaller if smaller.size < 0.9 * recipe.size else recipe
+    return recipe if recipe.size <= most else None
+
+
+def with_few_shapes(whole: Plan) -> Plan:
+    """For a backend that compiles for each set of sizes and options: few sets that cover much.
+
+    Together they have every family, every pair of options, and each axis's telling sizes.
+    """
+    target, declared = whole.limits.target, whole.limits.declared_sizes()
+    choices = [name for name, axis in target.axes.items() if axis.kind != "size"]
+    telling = {
+        name: {1, *EDGES[2::3], *declared.get(name, ()), max(r[name] for r in whole.recipes)}
+        for name in (*target.sizes, *target.multiples)
+    }
+
+    def traits(recipe: Recipe) -> set[Any]:
+        options = [(name, recipe[name]) for name in choices]
+        paired = [option for option in options if target.axes[option[0]].kind == "choice"]
+        sizes = [(name, recipe[name]) for name in telling if recipe[name] in telling[name]]
+        return {recipe.family, *options, *itertools.combinations(paired, 2), *sizes}
+
+    def shape(recipe: Recipe) -> tuple[Any, ...]:
+        return tuple(recipe[name] for name in target.axes)
+
+    unmet: dict[tuple[Any, ...], set[Any]] = {}
+    for recipe in whole.recipes:
+        unmet.setdefault(shape(recipe), set()).update(traits(recipe))
+    kept = set()
+    while unmet := {key: own for key, own in unmet.items() if own}:
+        kept.add(best := max(unmet, key=lambda key: len(unmet[key])))
+        unmet = {key: own - unmet[best] for key, own in unmet.items()}
+    # New values cost no compiling, so each small set gets every family.
+    recipes = {str(recipe): recipe for recipe in whole.recipes if shape(recipe) in kept}
+    for recipe in list(recipes.values()):
+        for family in target.families if recipe.size <= COSTLY else ():
+            recipes.setdefault(str(other := recipe.but(family=family)), other)
+    ordered = sorted(recipes.values(), key=lambda recipe: recipe.size > COSTLY)
+    return Plan(ordered, whole.limits, whole.effort / 4)
+
+
 def _within_budget(recipes: list[Recipe], effort: float) -> list[Recipe]:
-    """Limits that allow only large sizes get fewer cases."""
+    """Limits that allow only large sizes get fewer cases, which still have every option."""
     kept: list[Recipe] = []
+    choices = [name for name, axis in recipes[0].target.axes.items() if axis.kind == "choice"]
+    met: set[tuple[str, Any]] = set()
     spent, record = 0, dict.fromkeys(recipes[0].target.sizes, 0)
     for recipe in recipes:
         is_record = any(recipe[name] > size for name, size in record.items())
-        if is_record or len(kept) < 12 or spent <= BUDGET * effort or recipe.size <= COSTLY:
+        options = {(name, recipe[name]) for name in choices}
+        is_cheap = len(kept) < 12 or spent <= BUDGET * effort or recipe.size <= COSTLY
+        if is_record or is_cheap or not options <= met:
             kept.append(recipe)
+            met |= options
             spent += 0 if is_record else min(recipe.size, BUDGET // 8)
             record = {name: max(size, recipe[name]) for name, size in record.items()}
     return kept

@@ -10,7 +10,7 @@ import numpy as np
 from refnn.conformance.calling.observation import Observation
 from refnn.conformance.cases.case import Case
 from refnn.conformance.judging.reference import Reference, would_deviate
-from refnn.conformance.judging.verdict import STAGES, counted_in
+from refnn.conformance.judging.verdict import counted_in
 from refnn.conformance.targets.shared.deviation import Deviation, Law
 from refnn.core.arrays import Array, Arrays
 
@@ -53,7 +53,7 @@ class Yardstick:
         self.seen, self.base, self.budget, self.size = seen, base, budget, size_of(seen)
         expectation = seen.expecting(base) if base else seen.expectation
         self.names = [name for name in names if name in expectation.exact]
-        bounds, self.unchanged = expectation.bounds(STAGES[1]), expectation.exact
+        bounds, self.unchanged = expectation.bounds(expectation.few), expectation.exact
         self._weights = {
             n: np.nan_to_num(
                 counted_in(seen.results[n].shape, expectation.rows)
@@ -124,7 +124,10 @@ class Yardstick:
             self.budget.left -= 8 * (self.size + OVERHEAD)
             expectation = self.seen.expecting([*self.base, *candidate])
             return (
-                expectation.margin_at(STAGES[1], {n: self.seen.results[n] for n in self.names}) < 4
+                expectation.margin_at(
+                    expectation.few, {n: self.seen.results[n] for n in self.names}
+                )
+                < 4
             )
         now, start = self.distance(candidate), self.start
         if candidate in self._keyless and candidate[0].rank == 0:

@@ -13,7 +13,7 @@ import numpy as np
 from refnn.conformance.cases.case import Case
 from refnn.conformance.judging.reference import Reference
 from refnn.conformance.judging.rounding import Arithmetic, Rounding, Systematic
-from refnn.conformance.judging.size import Sizes
+from refnn.conformance.judging.size import MANY, Sizes
 from refnn.conformance.judging.verdict import (
     STAGES,
     Bound,
@@ -32,10 +32,14 @@ if TYPE_CHECKING:
 
 HABITS = {"float32": "truncating", "float16": "flushing"}
 LEAST_CORRELATION = 0.2
+MOST_TRUNCATION = 1e4  # in tolerances; it grows as the root of the number of terms
 
 
 class Expectation:
-    """The reference's output or gradients for one case, and how far rounding can move them."""
+    """The reference's output or gradients for one case, and how far rounding can move them.
+
+    `ready` has its first runs, if they were computed ahead.
+    """
 
     def __init__(
         self,
@@ -44,16 +48,25 @@ class Expectation:
         deviations: Sequence["Deviation"] = (),
         training: bool = False,
         extras: Collection[str] = (),
+        ready: Sequence[Arrays] = (),
     ) -> None:
         self.case, self.gradients, self.extras = case, gradients, extras
         self.reference = Reference(case, deviations, training)
         self.reference.leave_keyless_queries_unjudged()
-        self.exact = self.results()
+        self.exact = ready[0] if ready else self.results()
         self.rows = None if gradients else case.target.core_rows(case)
-        self._noise = Noise(self, self.reference.arithmetic)
+        # The runs that give a rough tolerance.
+        self.few = STAGES[gradients or max(x.size for x in self.exact.values()) < MANY]
+        self._noise = Noise(self, self.reference.arithmetic, ready[1:])
 
     def results(self, rounding: Systematic | None = None) -> Arrays:
-        return self.reference.results(self.gradients, self.case.seed, rounding, self.extras)
+        found = self.reference.results(self.gradients, self.case.seed, rounding, self.extras)
+        return {name: np.asarray(x, order="C") for name, x in found.items()}
+
+    def noisy(self, number: int, arithmetic: Arithmetic) -> Arrays:
+        """A run that depends on the case and its number alone."""
+        rng = np.random.default_rng([self.case.seed, 1, number])
+        return self.results(Rounding(arithmetic, rng))
 
     def bounds(self, runs: int = STAGES[-1]) -> dict[str, Bound]:
         return self._noise.bounds(runs)
@@ -63,7 +76,10 @@ class Expectation:
         rows = self.rows if rows is None else rows
         verdict = self._noise.judge(results, rows)
         habit = self.habit()
-        if verdict.passed or habit is None or not self.follows(habit, results, rows, 3):
+        if verdict.passed or habit is None:
+            return verdict
+        is_beyond = habit.habit == "truncating" and verdict.margin > MOST_TRUNCATION
+        if is_beyond or not self.follows(habit, results, rows, 3):
             return verdict
         allowed = Noise(self, habit).judge(results, rows)
         return dataclasses.replace(allowed, habit=habit.habit) if allowed.passed else verdict
@@ -116,8 +132,8 @@ class Expectation:
 
         Few elements cannot tell, and `doubt` is how many standard errors count in its favour.
         """
-        errors = self.in_tolerances(results, rows)
-        moved = self.in_tolerances(self.results(Systematic(arithmetic)), rows)
+        errors = self.in_tolerances(results, rows, self.few)
+        moved = self.in_tolerances(self.results(Systematic(arithmetic)), rows, self.few)
         worst = max(
             errors, key=lambda name: np.nan_to_num(np.abs(errors[name]), nan=np.inf).max(initial=0)
         )
@@ -146,9 +162,10 @@ class Expectation:
 class Noise:
     """The noisy runs of one expectation under one arithmetic, made as they are needed."""
 
-    def __init__(self, expectation: Expectation, arithmetic: Arithmetic) -> None:
-        self.of, self.arithmetic = expectation, arithmetic
-        self.rng = np.random.default_rng([expectation.case.seed, 1])
+    def __init__(
+        self, expectation: Expectation, arithmetic: Arithmetic, ready: Sequence[Arrays] = ()
+    ) -> None:
+        self.of, self.arithmetic, self.ready = expectation, arithmetic, list(ready)
         self.runs = 0
         self.spread: Arrays = {}
         self.sizes = Sizes(expectation.gradients, expectation.rows)
@@ -159,7 +176,7 @@ class Noise:
 
         def once(runs: int) -> Verdict:
             verdict = compare_once(results, exact, self.bounds(runs), rows)
-            if not verdict.passed:
+            if not verdict.passed and self.of.few > 1:
                 return verdict
             return self.sizes.tested(verdict, results, exact, self.bounds(runs), runs)
 
@@ -169,7 +186,7 @@ class Noise:
     def bounds(self, runs: int) -> dict[str, Bound]:
         case, exact, gradients = self.of.case, self.of.exact, self.of.gradients
         while runs not in self.known:
-            results = self.of.results(Rounding(self.arithmetic, self.rng))
+            results = self.ready.pop(0) if self.ready else self.of.noisy(self.runs, self.arithmetic)
             for name in exact:
                 deviation = np.abs(results.pop(name) - exact[name])
                 self.sizes.add(name, deviation)

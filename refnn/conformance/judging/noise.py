@@ -69,16 +69,17 @@ class Noisy(Watched):
         self.__array_finalize__(value)  # a buffer of products may get its bias later
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(map(is_traced, inputs)):  # autograd unwraps its own values first
-            return NotImplemented
-        rounding, name = ROUNDING.get(), ufunc.__name__
-        (target,) = options.pop("out", (None,))
-        is_constant = not any(type(x) is Noisy for x in inputs)
+        rounding, name, kinds = ROUNDING.get(), ufunc.__name__, set(map(type, inputs))
+        if not kinds <= _UNTRACED and any(map(is_traced, inputs)):
+            return NotImplemented  # autograd unwraps its own values first
+        is_constant, target = Noisy not in kinds, None
         operands = [_operand(x, rounding, is_constant) for x in inputs]
-        if np.dtype(options.get("dtype") or int).kind == "f":
-            del options["dtype"]  # a sum in float32 is what the noise stands for
-        options = {key: plain(value) for key, value in options.items()}
-        if name == "matmul" and min(map(np.ndim, operands)) > 1:
+        if options:
+            (target,) = options.pop("out", (None,))
+            if np.dtype(options.get("dtype") or int).kind == "f":
+                del options["dtype"]  # a sum in float32 is what the noise stands for
+            options = {key: plain(value) for key, value in options.items()}
+        if name == "matmul" and np.ndim(operands[0]) > 1 < np.ndim(operands[1]):
             operands = [rounding.operand(x) for x in operands]
         if target is not None and options.get("where", True) is not True and method == "__call__":
             options["out"] = plain(target).copy()
@@ -89,12 +90,12 @@ class Noisy(Watched):
             return None
         if isinstance(y, tuple) or (y := np.asarray(y)).dtype.kind == "c":
             raise NotModelled(f"numpy.{name}")
-        if y.dtype == np.float64 and not _is_exact(rounding, name, operands):
+        if (is_float := y.dtype.char == "d") and not _is_exact(rounding, name, operands):
             y = _rounded(rounding, ufunc, method, inputs, operands, options, y)
             y = rounding.rounded(y, is_constant)
         if target is not None:
             plain(target)[...] = y
-        elif y.dtype == np.float64 or (is_constant and y.dtype.kind == "i"):
+        elif is_float or (is_constant and y.dtype.kind == "i"):
             target = y.view(Constant if is_constant else Noisy)
         if not isinstance(target, Noisy):
             return y if target is None else target
@@ -138,6 +139,9 @@ class Constant(Noisy):
     """An array that depends on no input, such as a table of angles."""
 
 
+_UNTRACED = {Noisy, np.ndarray, float, int}
+
+
 class _Joined(Noisy):
     """For autograd's `concatenate`, which asks for a plain view of its result."""
 
@@ -165,8 +169,8 @@ VSpace.register(_NoisyBox, lambda box: ArrayVSpace(box._value))
 
 
 def plain(x: Any) -> Any:
-    if isinstance(x, tuple | list):
-        return type(x)(map(plain, x)) if type(x) in (tuple, list) else x
+    if type(x) in (tuple, list):
+        return type(x)(map(plain, x))
     return x.view(np.ndarray) if isinstance(x, Noisy) else x
 
 
@@ -261,19 +265,15 @@ def _remember(y: Noisy, name: str, method: str, inputs: Any) -> None:
     if name == "matmul" and y.ndim > 1:
         terms = inputs[0].shape[-1] if min(map(np.ndim, inputs)) > 1 else 0
     elif name == "add" and method == "__call__":
-        product = max(inputs, key=lambda x: getattr(x, "terms", 0))
+        product = inputs[getattr(inputs[1], "terms", 0) > getattr(inputs[0], "terms", 0)]
         if getattr(product, "addends", 2) < 2:  # a bias and a residual
             terms, addends = product.terms, product.addends + 1
     elif name == "subtract" and method == "__call__" and getattr(inputs[1], "is_peak", False):
         shift = plain(inputs[1])
     elif name == "exp":
         shift = inputs[0].shift
-    y.terms, y.addends, y.shift, y.is_peak = (
-        terms,
-        addends,
-        shift,
-        (name, method) == ("maximum", "reduce"),
-    )
+    y.terms, y.addends, y.shift = terms, addends, shift
+    y.is_peak = name == "maximum" and method == "reduce"
 
 
 def _product(function: Callable[..., Any], args: Any) -> Any:

@@ -5,6 +5,8 @@ What is rare for a backend, such as a ReLU or an argmax flipping, is then common
 runs.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +17,12 @@ from refnn.core.arrays import Array
 
 LOST_BITS = 2
 _FLOAT32_UNIT = 2.0**-24
+
+
+@functools.cache
+def _uniform() -> Array:
+    """With unit variance. A stretch of these from a random start is far quicker than a draw."""
+    return np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, 2**19)
 
 
 class Arithmetic(NamedTuple):
@@ -111,7 +119,11 @@ class Rounding(Systematic):
 
     def jitter(self, size: Array | float, shape: tuple[int, ...]) -> Array:
         """Noise with standard deviation `size`."""
-        return size * self.rng.uniform(-(3**0.5), 3**0.5, shape)
+        count, half = math.prod(shape), len(_uniform()) // 2
+        start = int(self.rng.random() * half)
+        stretch = _uniform()[start : start + min(count, half)]
+        # An odd period, so that no two rows are alike.
+        return size * (stretch.reshape(shape) if count <= half else np.resize(stretch[5:], shape))
 
     def operand(self, x: Array) -> Array:
         if self.habit == "flushing":  # a backend's operand may be a multiple of this one
@@ -126,7 +138,7 @@ class Rounding(Systematic):
         unit = self.narrow.unit if role == "tokens" and self.is_backward else self.wide.unit
         if role == "product" and self.narrow is not self.grid:
             return self.narrow(y)  # autocast stores it so
-        if unit < self.grid.unit:  # the final rounding is far larger
+        if unit < self.grid.unit or not count:  # the final rounding is far larger
             return y
         variance, weight = 0.18 * count / 3, 0.18 * count / 6  # of y², and of the terms' squares
         if role == "product" and self.format.name == "float32":
@@ -136,7 +148,13 @@ class Rounding(Systematic):
                     4 * count if self.is_backward else count
                 )  # a gradient's sums may be joined
                 variance, weight = variance + (longest / 24) ** 2, weight + (longest / 32) ** 2 + 1
-        return y + self.jitter(unit * np.sqrt(weight * squares() + variance * y * y), y.shape)
+        spread = squares()  # in place from here, as this is much of a large run's time
+        spread *= weight / variance
+        spread += y * y
+        noise = self.jitter(np.sqrt(spread), y.shape)
+        noise *= unit * variance**0.5
+        noise += y
+        return noise
 
     def started_at(self, y: Array, start: Array, count: float) -> Array:
         """`y` is `start` plus a product of `count` terms, whose accumulator may begin with it."""

@@ -17,6 +17,7 @@ FEWEST_IN_LINE = 64  # of a row or a column
 # A backend that rounds after every operation has a quarter of the noise.
 WHOLE, LINE = 0.5, 0.75
 DEVIATIONS = 4
+MANY = 2**16  # elements of an output, whose noise has nearly the same size in every run
 
 
 class Sizes:
@@ -64,6 +65,8 @@ class Sizes:
                 if not self.gradients and error.size // len(sizes) >= FEWEST_IN_LINE:
                     ratios = sizes / (_bound(noise, LINE) + least)
                     found[f" in {line} {ratios.argmax()}"] = ratios.max()
+            if not self.gradients and error.size >= MANY and found[""] > (8 if runs == 1 else 1.3):
+                verdict = dataclasses.replace(verdict, is_plain=True)
             where, margin = max(found.items(), key=lambda item: item[1])
             # With few runs, only a clear excess is worth the next stage.
             if (

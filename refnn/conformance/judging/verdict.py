@@ -48,6 +48,7 @@ class Verdict:
     accuracy: float | None = None
     habit: str = ""  # of hardware, without which the result would fail
     cause: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # seen below rounding
+    is_plain: bool = field(default=False, repr=False)  # more noisy runs cannot make it pass
 
     @property
     def passed(self) -> bool:
@@ -108,7 +109,7 @@ def in_stages(judge: Callable[[int], Verdict]) -> Verdict:
                 if r.max() > HOPELESS / 10
             }
             return replace(verdict, ratios=clear or verdict.ratios)
-        if runs > 1 and verdict.margin > HOPELESS and _is_widespread(verdict):
+        if verdict.is_plain or _is_widespread(verdict, runs):
             break
     return verdict
 
@@ -129,10 +130,17 @@ def hasty(is_on: bool = True) -> Iterator[None]:
         _HASTY.reset(token)
 
 
-def _is_widespread(verdict: Verdict) -> bool:
-    """One rare flip of a gate, which a later run may have too, spoils only a few rows."""
-    ratios = verdict.ratios.values()
-    return any(r.size >= 4096 and (r > HOPELESS / 10).mean() > 0.5 for r in ratios)
+def _is_widespread(verdict: Verdict, runs: int) -> bool:
+    """Whether most of many elements are so far out that more runs cannot bring them in.
+
+    One rare flip of a gate, which a later run may have too, can move all of a gradient.
+    """
+    return verdict.margin > HOPELESS and any(
+        runs >= STAGES[1 if name == "y" else 2]
+        and ratio.size >= 4096
+        and (ratio > HOPELESS / 10).mean() > 0.5
+        for name, ratio in verdict.ratios.items()
+    )
 
 
 @np.errstate(all="ignore")

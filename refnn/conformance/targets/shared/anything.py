@@ -43,8 +43,10 @@ class Call(Target):
         )
         self.result_shape: tuple[int, ...] = ()
 
-    def first_case(self, format: Format) -> Case:
-        params = self.reference.parameters() if isinstance(self.reference, Module) else {}
+    def first_case(self, format: Format, params: Arrays | None = None) -> Case:
+        """`params` are those of a module's that the call depends on; by default, all."""
+        if params is None:
+            params = self.reference.parameters() if isinstance(self.reference, Module) else {}
         inputs = [self.args[n] for n in self.variables] or [np.zeros(1)]
         case = Case(format.name, self.config(), *inputs, params).floats_mapped(format.rounded)
         inputs = [x.astype(float) for x in case.inputs.values()]
@@ -97,7 +99,7 @@ class Call(Target):
         """A copy that computes in the dtype of `params`, with some steps replaced."""
         if not isinstance(self.reference, Module):
             return self.reference
-        model = self.reference._holding(params)
+        model = self.reference._holding(self.reference.parameters() | params)
         for at, layer in tree.walk(model):
             if at in self.layers:
                 own = {name: steps[at + name] for name in layer.steps if at + name in steps}

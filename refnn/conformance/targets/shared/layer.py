@@ -47,6 +47,7 @@ class LayerTarget(Target):
         keywords |= {"training": True, "rng": request.rng} if request.training else {}
         if not request.gradients:
             return {"y": layer(*inputs, **keywords)}
+        vars(layer)["_only_gradients"] = True  # so that one block's intermediates exist at a time
         *dx, grads = layer.backward(layer.forward(*inputs, **keywords)[1], case.dy)
         return {f"d{n}": d for n, d in zip(self.inputs, dx, strict=True)} | {
             f"grads.{n}": g for n, g in grads.items()

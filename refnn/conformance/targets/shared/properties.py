@@ -191,7 +191,8 @@ def _empty(plan: Plan) -> list[Recipe]:
     target = plan.limits.target
     names = [name for name, axis in target.sizes.items() if axis.least == 0 and axis.simplest]
     changes = [{name: 0} | ({"leading_axes": 1} if name == target.rows else {}) for name in names]
-    return [recipe.but(**change) for change in changes for recipe in some(4).pick(plan)[:4]]
+    few = some(4).pick(plan)[: 4 if plan.effort >= 1 else 2]
+    return [recipe.but(**change) for change in changes for recipe in few]
 
 
 def empty_inputs(subject: Caller, case: Case) -> Verdict:

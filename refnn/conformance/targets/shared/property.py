@@ -44,7 +44,8 @@ class Property:
         return f"{self.target.name}.{self.short_name}"
 
     def select(self, plan: Plan) -> list[Recipe]:
-        return self.selection.pick(plan)
+        largest = max(2**24, *(recipe.size for recipe in plan.recipes))  # limits may inflate one
+        return [recipe for recipe in self.selection.pick(plan) if recipe.size <= largest]
 
     def fits(self, recipe: Recipe) -> bool:
         return bool(self.selection.fits(recipe))
@@ -75,7 +76,7 @@ def some(count: int, where: Callable[[Recipe], Any] = lambda _: True, **changes:
         found = list({tuple(r.axes.values()): r for r in fitted if where(r)}.values())
         wanted = max(math.ceil(count * plan.effort), 4)
         if found and found[0].size > LARGEST_PICKED:
-            wanted = 2
+            wanted = 2 if found[0].size < 2**21 else 1
         costly = wanted // 8  # the plan has them last
         return (
             found

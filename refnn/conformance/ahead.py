@@ -1,0 +1,104 @@
+"""Compute the reference's runs ahead, on the cores that a check leaves idle.
+
+The backend stays in one process and gets the same calls. A run depends on its recipe alone, so the
+report is the same whether a helper or the check itself makes it. Helpers work through each
+property from its costly end, and the check takes what is ready and never waits.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from threadpoolctl import threadpool_limits
+
+from refnn.conformance.calling.subject import Subject
+from refnn.conformance.cases.recipe import Recipe, parse_recipe
+from refnn.conformance.judging.judge import Expectation
+from refnn.conformance.judging.verdict import STAGES
+from refnn.conformance.targets import TARGETS
+from refnn.conformance.targets.shared.property import Property
+from refnn.core.arrays import Arrays
+from refnn.execution.threads import core_count
+
+Ahead = Callable[[Property, int], list[Arrays]]  # the runs that are ready for a property's nth case
+MOST_HELPERS = 3
+OVERHEAD = 20_000  # of a case, in values
+LEAST_WORK = 2**23  # in values; less is done before a helper has started
+LARGEST = 2**25  # values in a case, which bounds a helper's memory and its files
+_HELPER = "import sys, refnn.conformance.ahead as a; a.serve(*sys.argv[1:])"
+
+
+@contextlib.contextmanager
+def computing_ahead(
+    recipes: Mapping[Property, Sequence[Recipe]], subjects: Mapping[str, Subject]
+) -> Iterator[Ahead]:
+    # A user's reference exists in this process alone.
+    props = [p for p, own in recipes.items() if own and p.is_direct and not p.target.is_users]
+    work = sum(recipe.size + OVERHEAD for prop in props for recipe in recipes[prop])
+    helpers = min(core_count() - 1, MOST_HELPERS) if work > LEAST_WORK else 0
+    if not helpers:
+        yield lambda *_: []
+        return
+    jobs = [
+        (p, n, prop.target.name, str(recipe), prop.needs, subjects[prop.target.name].products)
+        for p, prop in enumerate(props)
+        for n, recipe in reversed(list(enumerate(recipes[prop])))
+        if recipe.size <= LARGEST
+    ]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(threadpool_limits(1, "blas"))  # a core each, and the same last bits
+        temporary = tempfile.TemporaryDirectory(prefix="refnn-", ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(temporary))
+        (folder / "reached").write_bytes(bytes(16))
+        reached = np.memmap(folder / "reached", np.int64)  # the check's property and case
+        for number in range(helpers):
+            (folder / f"jobs-{number}").write_text(json.dumps([__file__, jobs[number::helpers]]))
+            helper = subprocess.Popen(
+                [sys.executable, "-P", "-c", _HELPER, folder / f"jobs-{number}", str(os.getpid())],
+                stderr=subprocess.DEVNULL,
+            )
+            stack.callback(helper.wait)
+            stack.callback(helper.kill)
+
+        def ready(prop: Property, number: int) -> list[Arrays]:
+            if prop not in props:
+                return []
+            reached[:] = props.index(prop), number
+            if not (path := folder / f"{props.index(prop)}-{number}").exists():
+                return []
+            stacks = sorted(safetensors.numpy.load_file(path).items())
+            path.unlink()
+            runs = range(len(stacks[0][1]))
+            return [{key[3:]: stack[run, ...] for key, stack in stacks} for run in runs]
+
+        yield ready
+
+
+def serve(path: str, parent: str) -> None:
+    """A helper's side."""
+    folder, (source, jobs) = Path(path).parent, json.loads(Path(path).read_bytes())
+    reached = np.memmap(folder / "reached", np.int64)
+    threadpool_limits(1, "blas")
+    for prop, number, target, text, function, products in jobs if source == __file__ else ():
+        if os.name == "posix" and os.getppid() != int(parent):  # a backend has ended the check
+            return shutil.rmtree(folder, ignore_errors=True)
+        if (prop, number) <= tuple(reached):
+            continue
+        recipe = parse_recipe(TARGETS[target], text)
+        of = Expectation(recipe.build().but(products=products), function == "backward")
+        count = STAGES[recipe.size > OVERHEAD and not of.gradients]  # what most verdicts need
+        runs = [of.exact, *(of.noisy(run, of.reference.arithmetic) for run in range(count))]
+        stacks = {
+            f"{n:03}{name}": np.stack([run[name] for run in runs])
+            for n, name in enumerate(of.exact)
+        }
+        safetensors.numpy.save_file(stacks, part := folder / f"{prop}-{number}.part")
+        part.replace(part.with_suffix(""))
