@@ -6,18 +6,20 @@ property from its costly end, and the check takes what is ready and never waits.
 """
 
 import contextlib
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from refnn.conformance.calling.subject import Subject
 from refnn.conformance.cases.recipe import Recipe, parse_recipe
@@ -54,11 +56,17 @@ def computing_ahead(
         if recipe.size <= LARGEST
     ]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(threadpool_limits(1, "blas"))  # a core each, and the same last bits
+        # One thread for the reference, as a helper has. The backend keeps its own.
+        blas = ThreadpoolController().select(user_api="blas")
+        for subject in subjects.values():
+            stack.callback(setattr, subject, "setting", subject.setting)
+            subject.setting = functools.partial(blas.limit, limits=core_count())
+        stack.enter_context(blas.limit(limits=1))
         temporary = tempfile.TemporaryDirectory(prefix="refnn-", ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(temporary))
-        (folder / "reached").write_bytes(bytes(16))
-        reached = np.memmap(folder / "reached", np.int64)  # the check's property and case
+        (folder / "reached").write_bytes(bytes(24))
+        # The check's property and case, and whether the backend returns extras such as lse.
+        reached = np.memmap(folder / "reached", np.int64)
         for number in range(helpers):
             (folder / f"jobs-{number}").write_text(json.dumps([__file__, jobs[number::helpers]]))
             helper = subprocess.Popen(
@@ -71,7 +79,8 @@ def computing_ahead(
         def ready(prop: Property, number: int) -> list[Arrays]:
             if prop not in props:
                 return []
-            reached[:] = props.index(prop), number
+            has_extras = any(seen.extras for seen in subjects[prop.target.name].observations)
+            reached[:] = props.index(prop), number, has_extras
             if not (path := folder / f"{props.index(prop)}-{number}").exists():
                 return []
             stacks = sorted(safetensors.numpy.load_file(path).items())
@@ -87,13 +96,17 @@ def serve(path: str, parent: str) -> None:
     folder, (source, jobs) = Path(path).parent, json.loads(Path(path).read_bytes())
     reached = np.memmap(folder / "reached", np.int64)
     threadpool_limits(1, "blas")
+
+    def is_wanted() -> bool:
+        return os.getppid() == int(parent) or os.name != "posix"
+
     for prop, number, target, text, function, products in jobs if source == __file__ else ():
-        if os.name == "posix" and os.getppid() != int(parent):  # a backend has ended the check
-            return shutil.rmtree(folder, ignore_errors=True)
-        if (prop, number) <= tuple(reached):
+        if (prop, number) <= tuple(reached[:2]) or not is_wanted():
             continue
         recipe = parse_recipe(TARGETS[target], text)
-        of = Expectation(recipe.build().but(products=products), function == "backward")
+        extras = recipe.target.extras if reached[2] and function == "forward" else ()
+        case = recipe.build().but(products=products)
+        of = Expectation(case, function == "backward", extras=extras)
         count = STAGES[recipe.size > OVERHEAD and not of.gradients]  # what most verdicts need
         runs = [of.exact, *(of.noisy(run, of.reference.arithmetic) for run in range(count))]
         stacks = {
@@ -102,3 +115,7 @@ def serve(path: str, parent: str) -> None:
         }
         safetensors.numpy.save_file(stacks, part := folder / f"{prop}-{number}.part")
         part.replace(part.with_suffix(""))
+    while os.name == "posix":  # the check ends its helpers, unless a backend has ended the check
+        if not is_wanted():
+            return shutil.rmtree(folder, ignore_errors=True)
+        time.sleep(0.1)

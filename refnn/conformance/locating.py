@@ -199,7 +199,7 @@ def locate(
     )
     format, products = narrowest(dtype, *recorded.values()), checked_products(products)
     params = (whole := Stretch(model, args, keywords, recorded)).first_case(format).params
-    model = model._holding(params)  # rounded
+    params = {name: p.astype(np.float64) for name, p in params.items()}  # once for all stretches
     if unknown := [name for name in recorded if name not in whole.order]:
         hint = (
             did_you_mean(whole.order, unknown)
@@ -211,12 +211,7 @@ def locate(
     location = Location(format.name, {})
     for name in (name for name in whole.order if name in recorded):
         stretch, got = Stretch(model, args, keywords, recorded, name, whole.hidden), recorded[name]
-        # Noise on the other recorded parts' parameters would make the time quadratic in depth.
-        others = tuple(f"{n}." for n in recorded if not f"{name}.".startswith(f"{n}."))
-        own = {
-            n: p for n, p in params.items() if not n.startswith(others) or n.startswith(f"{name}.")
-        }
-        case = stretch.first_case(format, own).but(products=products)
+        case = stretch.first_case(format, params).but(products=products)
         got = (
             np.where(whole.hidden[name], 0, got)
             if name in whole.hidden and got.shape == stretch.result_shape

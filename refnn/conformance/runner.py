@@ -11,7 +11,7 @@ from refnn.conformance.ahead import Ahead, computing_ahead
 from refnn.conformance.calling.loading import load_backend, names_of
 from refnn.conformance.calling.subject import Subject, near_misses, subjects_of
 from refnn.conformance.cases.formats import format_of
-from refnn.conformance.cases.plan import Plan, plan, with_few_shapes
+from refnn.conformance.cases.plan import Plan, plan
 from refnn.conformance.cases.recipe import Recipe
 from refnn.conformance.explaining.findings import findings
 from refnn.conformance.explaining.live import LiveEvidence
@@ -103,7 +103,9 @@ def check(
                 progress(prop.name, done + len(trials[prop]), total)
                 if trial.kind and decides and prop.target.name not in failing:
                     failing.add(prop.target.name)
-                    on_failure(f"{prop.name} fails: {trial.violation or trial.verdict.detail}")
+                    cause = "".join(f"{known.name}: " for known in trial.verdict.cause)
+                    detail = trial.violation or trial.verdict.detail
+                    on_failure(f"{prop.name} fails: {cause}{detail}")
             done += len(recipes[prop])
             if share and prop.is_direct and not any(trial.kind for trial in trials[prop]):
                 from refnn.conformance.exploring import explored  # Hypothesis hooks into gc
@@ -130,6 +132,8 @@ def check(
         if ran:
             coverage[name] = covered(ran)
             notes += [] if any(t.prop.is_direct for t in failed) else untried(planned.limits, ran)
+    if any(subjects[name].compiles for name in coverage):
+        notes.append("The backend declares that it compiles, so it got fewer shapes than others.")
     if not subjects:
         notes.append(
             "The backend has no function such as attention_forward. The targets are "
@@ -165,8 +169,7 @@ def check(
 
 def plan_for(subject: Subject, dtype: str, seed: int, effort: float) -> Plan:
     is_coarse = format_of(dtype).is_half or bool(subject.products)
-    planned = plan(subject.limits, dtype, int(seed), effort, is_coarse)
-    return with_few_shapes(planned) if getattr(subject.backend, "compiles", 0) is True else planned
+    return plan(subject.limits, dtype, int(seed), effort, is_coarse, subject.compiles)
 
 
 def all_properties() -> dict[str, Property]:

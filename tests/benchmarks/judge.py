@@ -1,14 +1,12 @@
-"""Measure the kit, and print the figures of docs/judge.md.
+"""Measure the kit, and print the figures of docs/evidence.md.
 
 OMP_NUM_THREADS=1 python -m tests.benchmarks.judge PART
 """
 
 import argparse
 import itertools
-import time
 from collections import Counter
 
-from refnn.backends.numpy import Numpy
 from refnn.conformance import TARGETS, check
 from refnn.conformance.calling.loading import load_backend
 from refnn.conformance.calling.subject import subjects_of
@@ -89,19 +87,8 @@ def names(arguments):
             )
 
 
-def run_time(arguments):
-    faults = {"encoder": "gelu_tanh", "dense": "bias_on_vectors", "attention": "causal_sees_next"}
-    for dtype, target in itertools.product(arguments.dtypes, arguments.targets):
-        seconds = []
-        for backend in (Numpy(), Numpy(faults.get(target, "result_scaled"))):
-            start = time.perf_counter()
-            check(backend, dtype, arguments.seeds[0], only=f"{target}.*")
-            seconds.append(f"{time.perf_counter() - start:.1f} s")
-        print("|", " | ".join([target, dtype, *seconds]), "|", flush=True)
-
-
 def main():
-    parts = {"false-alarms": false_alarms, "catches": catches, "names": names, "time": run_time}
+    parts = {"false-alarms": false_alarms, "catches": catches, "names": names}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)

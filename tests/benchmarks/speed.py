@@ -1,4 +1,4 @@
-"""Time the layers beside PyTorch, jitted e3x and an earlier release, for docs/speed-tables.md.
+"""Time the layers beside PyTorch, jitted e3x and an earlier release, for docs/timings.md.
 
 env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m tests.benchmarks.speed
 """

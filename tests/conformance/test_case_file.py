@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -71,11 +72,11 @@ def test_a_stored_version_1_file_opens_and_means_the_same():
         ({"x": None}, {}, "no array x"),
         ({"params.norm1.bias": None}, {}, "norm1.bias"),
         ({"mask": np.zeros(1)}, {}, "an array 'mask'"),
-        ({"dy": np.zeros(3, "bfloat16")}, {}, "dy has shape"),
+        ({"dy": np.zeros(3, ml_dtypes.bfloat16)}, {}, "dy has shape"),
         ({"src_key_padding_mask": np.zeros((2, 4), "uint8")}, {}, "uint8"),
         (
             {
-                "x": np.zeros((0, 10**6, 6), "bfloat16"),
+                "x": np.zeros((0, 10**6, 6), ml_dtypes.bfloat16),
                 "src_mask": None,
                 "src_key_padding_mask": None,
             },

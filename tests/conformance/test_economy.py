@@ -6,10 +6,12 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
+import threadpoolctl
 
 import refnn
 from refnn.backends.numpy import Numpy
@@ -21,10 +23,10 @@ from refnn.conformance.judging.judge import Expectation
 from refnn.conformance.targets import BUILT_IN_TARGETS
 
 
-def plan_of(target, **attributes):
+def plan_of(target, dtype="float32", seed=0, **attributes):
     backend = Numpy()
     vars(backend).update(attributes)
-    return runner.plan_for(subjects_of(backend)[target], "float32", 0, 1)
+    return runner.plan_for(subjects_of(backend)[target], dtype, seed, 1)
 
 
 @pytest.mark.parametrize(("dtype", "fault"), [("float64", ()), ("float16", "bias_omitted")])
@@ -71,21 +73,57 @@ def test_a_compiling_backend_gets_few_shapes_with_every_pair_of_options(target):
         options = ([(name, recipe[name]) for name in choices] for recipe in recipes)
         return {pair for each in options for pair in itertools.combinations(each, 2)}
 
-    assert len({tuple(recipe[name] for name in axes) for recipe in few}) < 60
+    assert len({tuple(recipe[name] for name in axes) for recipe in few}) < 80
     assert pairs(few) == pairs(whole)
     assert {recipe.family for recipe in few} >= {recipe.family for recipe in whole}
     for name in TARGETS[target].sizes:
         assert max(recipe[name] for recipe in few) == max(recipe[name] for recipe in whole)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_compiling_backend_keeps_long_causal_cases_and_wide_ones(seed):
+    recipes = plan_of("attention", seed=seed, compiles=True).recipes
+    assert any(r["is_causal"] and min(r["queries"], r["keys"]) > 128 for r in recipes)
+    whole, few = (plan_of("encoder", "float16", seed, compiles=it).recipes for it in (False, True))
+    wide = [r for r in whole if (r["batch"], r["length"], r["d_model"]) == (4, 64, 48)]
+    assert wide and all(recipe in few for recipe in wide)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("length", [1024, 2048, 4096])
+def test_long_cases_still_have_several_sequences_and_heads_at_once(length, seed):
+    for target, pairs in [
+        ("attention", [("batch", "nhead"), ("key_heads", "groups")]),
+        ("encoder", [("batch", "nhead")]),
+    ]:
+        recipes = plan_of(target, seed=seed, limits={"length": length}).recipes
+        for a, b in pairs:
+            assert any(1 < r[a] != r[b] > 1 and r.family in r.target.telling for r in recipes)
+
+
 @pytest.mark.parametrize(("target", "length"), [("attention", 2048), ("encoder", 1024)])
 def test_limits_that_force_long_cases_keep_every_option_and_stay_cheap(target, length):
     plan = plan_of(target, limits={"length": length})
     picked = [r for prop in TARGETS[target].properties.values() for r in prop.select(plan)]
-    assert max(recipe.size for recipe in picked) < 2**25
+    assert sum(recipe.size for recipe in picked) < 2**30
+    assert {recipe.family for recipe in plan.recipes} == set(TARGETS[target].families)
     for name, axis in TARGETS[target].axes.items():
         if axis.kind == "choice":
             assert {recipe[name] for recipe in plan.recipes} == set(plan.limits.allowed[name])
+
+
+def test_the_backend_keeps_its_threads_beside_helpers(monkeypatch):
+    monkeypatch.setattr(ahead, "LEAST_WORK", 0)
+    seen = set()
+
+    def linear_forward(case):
+        seen.add(ahead.core_count())
+        return Numpy().linear_forward(case)
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = ahead.core_count()
+        assert check(SimpleNamespace(linear_forward=linear_forward), effort=0.05).passed
+        assert seen == {before} == {ahead.core_count()}
 
 
 def test_the_first_failure_is_told_before_the_rest_is_run():

@@ -78,3 +78,19 @@ def test_the_figure_has_a_bar_for_each_output():
 def test_bad_outputs_are_refused(outputs, said):
     with pytest.raises(ValueError, match=said):
         located(outputs)
+
+
+def test_a_part_that_reads_another_parts_weights_gets_their_noise():
+    class Tied(refnn.Module):
+        table: refnn.Module
+
+        def __call__(self, ids):
+            centered = self.table.weight - self.table.weight.mean(-1, keepdims=True)
+            return self.table(ids) @ centered.T
+
+    ids = np.arange(24)[None]
+    model = Tied(refnn.Embedding(32, 16)).init(ids, rng=0).map(lambda weight: weight + 30)
+    exact = model.map(lambda weight: weight.astype(np.float64))(ids)
+    for y in (exact, model(ids)):
+        outputs = {"table": model.table(ids), "output": y}
+        assert refnn.conformance.locate(outputs, model, ids, dtype="float32").passed

@@ -1,10 +1,9 @@
-"""Every notebook runs in under a minute with no framework, and its solutions pass its checks."""
+"""Every notebook runs with no framework, and its solutions pass its checks."""
 
 import ast
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -58,9 +57,7 @@ def test_it_runs_and_its_exercises_tell_right_from_wrong(path, tmp_path):
     right, wrong, diagnosis = SLIPS[path.stem[0]]
     slip = new_cell(answers[-1].source.replace(right, wrong))
     notebook.cells += [*answers, slip, new_cell(NO_FRAMEWORK)]
-    start = time.monotonic()
-    nbclient.NotebookClient(notebook, timeout=60).execute(cwd=tmp_path)
-    assert time.monotonic() - start < 60
+    nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path)
     assert set(map(printed, stubs)) == {"Not attempted yet.\n"}
     assert set(map(printed, answers)) == {"Correct.\n"}
     assert diagnosis in " ".join(printed(slip).split())

@@ -9,6 +9,7 @@ import pytest
 
 import refnn
 from refnn.conformance import PROPERTIES
+from refnn.layers.attention import Attention
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,8 +59,12 @@ def test_the_examples_pass_mypy(tmp_path):
 @each_page
 def test_its_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`|\$.*?\$", "", page.read_text("utf-8"), flags=re.DOTALL)
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 def test_the_readme_lists_every_page():
@@ -79,3 +84,10 @@ def test_the_api_reference_is_whole(module):
     text = (ROOT / "docs/api.md").read_text("utf-8")
     names = (getattr(refnn, module) if module else refnn).__all__
     assert [name for name in names if not re.search(rf"`(refnn\.)?{name}\b", text)] == []
+
+
+def test_every_step_has_its_signature():
+    text = (ROOT / "docs/steps.md").read_text("utf-8")
+    layers = refnn.TransformerEncoderLayer(1), refnn.IrrepDense(1), refnn.IrrepTensor()
+    layers += (refnn.Linear(1), refnn.LayerNorm(), refnn.Dropout(), Attention(softcap=1.0))
+    assert [name for layer in layers for name in layer.steps if f"`{name}`" not in text] == []

@@ -3,7 +3,8 @@
 import dataclasses
 import difflib
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,15 @@ class Subject:
     products: str | None = None
     observations: list[Observation] = dataclasses.field(default_factory=list)
     ready: Sequence[Arrays] = ()  # the reference's runs for the next call, if computed ahead
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each call
 
     @property
     def target(self) -> Target:
         return self.limits.target
+
+    @property
+    def compiles(self) -> bool:
+        return getattr(self.backend, "compiles", None) is True
 
     def has(self, function: str) -> bool:
         return callable(getattr(self.backend, f"{self.target.name}_{function}", None))
@@ -104,7 +110,7 @@ class Subject:
         copies = {name: laid_out(x, (layouts or {}).get(name)) for name, x in shown.arrays.items()}
         copy = shown.but(params=dict(shown.params), **copies)
         seen = observed(self._call(f"{self.target.name}_{function}", copy), case, function)
-        if ready and not seen.extras:
+        if ready and ready[0].keys() == seen.results.keys():
             vars(seen)["expectation"] = seen.expecting(ready=ready)
         for name, original in shown.arrays.items() if watch else ():
             if not np.array_equal(original, copies[name], equal_nan=original.dtype.kind == "f"):
@@ -121,7 +127,7 @@ class Subject:
         if name in JOURNAL.given_up:
             raise NotApplicable
         try:
-            with np.errstate(all="ignore"), JOURNAL.calling(name):
+            with np.errstate(all="ignore"), self.setting(), JOURNAL.calling(name):
                 return getattr(self.backend, name)(
                     *((case,) if case.dy is None else (case, case.dy))
                 )

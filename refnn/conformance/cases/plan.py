@@ -104,10 +104,18 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def plan(limits: Limits, dtype: str, seed: int, effort: float, is_coarse: bool = False) -> Plan:
+def plan(
+    limits: Limits,
+    dtype: str,
+    seed: int,
+    effort: float,
+    is_coarse: bool = False,
+    compiles: bool = False,
+) -> Plan:
     """An effort below 1 thins each group evenly, and one above 1 deals the groups again.
 
-    Where rounding `is_coarse`, a few cases are large enough to see below it.
+    Where rounding `is_coarse`, a few cases are large enough to see below it. A backend that
+    `compiles` for each set of sizes and options gets few of them.
     """
     planned: list[Recipe] = []
     needed: list[Recipe] = []
@@ -126,22 +134,41 @@ def plan(limits: Limits, dtype: str, seed: int, effort: float, is_coarse: bool =
             f"the smallest case of {limits.target.name} inside the limits has {smallest:,} values; "
             f"the limit is {MOST_VALUES:,}"
         )
-    if is_forced_large := smallest > 2**17:
-        # Most are as small as the limits let them be; every fourth has room for heads or a batch.
-        rooms = itertools.cycle([4.5, 1.5, 1.5, 2.5])
-        cheaper = (_cheapened(r, limits, max(2**21, next(rooms) * smallest)) for r in planned)
-        planned = list(filter(None, cheaper)) or [min(planned, key=lambda recipe: recipe.size)]
     # Mixed, so that the first failures are varied; the costly cases last.
     mixed = [planned[n] for n in planner.rng.permutation(len(planned))]
-    mixed = [
-        r
-        for r in _within_budget(mixed, effort) + needed
-        if r.size <= max(LARGEST_PLANNED, smallest)
-    ]
+    if is_forced_large := smallest > 2**17:
+        needed += _with_two_of_each(mixed, limits, effort)
+        rooms = itertools.cycle([3.9, 1.5, 1.5])
+        cheaper = (_cheapened(r, limits, max(2**21, next(rooms) * smallest)) for r in mixed)
+        mixed = list(filter(None, cheaper)) or [min(mixed, key=lambda recipe: recipe.size)]
+    mixed = _within_budget(mixed, effort)
+    mixed = (_with_few_shapes(mixed) if compiles else mixed) + needed
+    mixed = [recipe for recipe in mixed if recipe.size <= max(LARGEST_PLANNED, smallest)]
     mixed.sort(key=lambda recipe: (recipe.size > max(COSTLY, 4 * smallest)) + (recipe.size > 2**20))
     if is_forced_large:
-        return Plan(sorted(mixed, key=lambda recipe: recipe.size), limits, effort / 4)
-    return Plan(mixed, limits, effort)
+        mixed.sort(key=lambda recipe: recipe.size)
+    return Plan(mixed, limits, effort / 4 if is_forced_large or compiles else effort)
+
+
+def _options(recipe: Recipe) -> set[tuple[str, Any]]:
+    axes = recipe.target.axes
+    return {(name, recipe[name]) for name in axes if axes[name].kind == "choice"}
+
+
+def _with_two_of_each(recipes: list[Recipe], limits: Limits, effort: float) -> list[Recipe]:
+    """Every option with several sequences, heads and so on at once, where those are costly."""
+    target, found = limits.target, list[Recipe]()
+    unmet = set().union(*map(_options, recipes))
+    while unmet and (len(found) < 3 or sum(r.size for r in found) < 6 * BUDGET * effort):
+        recipe = max(recipes, key=lambda recipe: len(unmet & _options(recipe)))
+        unmet -= _options(recipe)
+        recipe = recipe.but(family=target.telling[0], **dict.fromkeys(target.sizes, 2))
+        # One of them is 3, as equal sizes hide a slip between them.
+        counts = [n for n in target.sizes if limits.fit(recipe.but(**{n: 3}))[n] == 3]
+        recipe = recipe.but(**dict.fromkeys(counts[len(found) :][:1], 3))
+        fitted = limits.fit(target.well_posed(recipe))
+        found += filter(None, [_cheapened(fitted, limits, LARGEST_PLANNED)])
+    return found
 
 
 def _cheapened(recipe: Recipe, limits: Limits, most: float) -> Recipe | None:
@@ -153,52 +180,50 @@ def _cheapened(recipe: Recipe, limits: Limits, most: float) -> Recipe | None:
     return recipe if recipe.size <= most else None
 
 
-def with_few_shapes(whole: Plan) -> Plan:
-    """For a backend that compiles for each set of sizes and options: few sets that cover much.
-
-    Together they have every family, every pair of options, and each axis's telling sizes.
-    """
-    target, declared = whole.limits.target, whole.limits.declared_sizes()
-    choices = [name for name, axis in target.axes.items() if axis.kind != "size"]
+def _with_few_shapes(recipes: list[Recipe]) -> list[Recipe]:
+    """Those of a few sets of sizes and options, chosen greedily to keep every trait."""
+    target = recipes[0].target
     telling = {
-        name: {1, *EDGES[2::3], *declared.get(name, ()), max(r[name] for r in whole.recipes)}
+        name: {1, *EDGES[2::3], max(recipe[name] for recipe in recipes)}
         for name in (*target.sizes, *target.multiples)
     }
 
     def traits(recipe: Recipe) -> set[Any]:
-        options = [(name, recipe[name]) for name in choices]
-        paired = [option for option in options if target.axes[option[0]].kind == "choice"]
+        """Its family, its telling sizes, and each pair of its options and kinds of size."""
+        kinds: list[Any] = [(name, "several") for name in target.sizes if recipe[name] > 1]
+        kinds.append(("past 128", *(name for name in target.sizes if recipe[name] > 128)))
         sizes = [(name, recipe[name]) for name in telling if recipe[name] in telling[name]]
-        return {recipe.family, *options, *itertools.combinations(paired, 2), *sizes}
+        numbers = [(n, recipe[n]) for n, axis in target.axes.items() if axis.kind == "number"]
+        pairs = itertools.combinations([*sorted(_options(recipe)), *kinds], 2)
+        return {recipe.family, *sizes, *numbers, *pairs}
 
     def shape(recipe: Recipe) -> tuple[Any, ...]:
         return tuple(recipe[name] for name in target.axes)
 
     unmet: dict[tuple[Any, ...], set[Any]] = {}
-    for recipe in whole.recipes:
+    for recipe in recipes:
         unmet.setdefault(shape(recipe), set()).update(traits(recipe))
     kept = set()
     while unmet := {key: own for key, own in unmet.items() if own}:
         kept.add(best := max(unmet, key=lambda key: len(unmet[key])))
         unmet = {key: own - unmet[best] for key, own in unmet.items()}
     # New values cost no compiling, so each small set gets every family.
-    recipes = {str(recipe): recipe for recipe in whole.recipes if shape(recipe) in kept}
-    for recipe in list(recipes.values()):
+    chosen = {str(recipe): recipe for recipe in recipes if shape(recipe) in kept}
+    for recipe in list(chosen.values()):
         for family in target.families if recipe.size <= COSTLY else ():
-            recipes.setdefault(str(other := recipe.but(family=family)), other)
-    ordered = sorted(recipes.values(), key=lambda recipe: recipe.size > COSTLY)
-    return Plan(ordered, whole.limits, whole.effort / 4)
+            chosen.setdefault(str(other := recipe.but(family=family)), other)
+    return list(chosen.values())
 
 
 def _within_budget(recipes: list[Recipe], effort: float) -> list[Recipe]:
-    """Limits that allow only large sizes get fewer cases, which still have every option."""
+    """Limits that allow only large sizes get fewer cases, with every option and family."""
     kept: list[Recipe] = []
-    choices = [name for name, axis in recipes[0].target.axes.items() if axis.kind == "choice"]
     met: set[tuple[str, Any]] = set()
     spent, record = 0, dict.fromkeys(recipes[0].target.sizes, 0)
     for recipe in recipes:
         is_record = any(recipe[name] > size for name, size in record.items())
-        options = {(name, recipe[name]) for name in choices}
+        options = _options(recipe) if recipe.family in recipe.target.telling else set()
+        options.add(("family", recipe.family))
         is_cheap = len(kept) < 12 or spent <= BUDGET * effort or recipe.size <= COSTLY
         if is_record or is_cheap or not options <= met:
             kept.append(recipe)

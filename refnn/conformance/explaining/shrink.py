@@ -5,6 +5,7 @@ from typing import Any
 
 from refnn.conformance.calling.subject import Subject
 from refnn.conformance.cases.recipe import Recipe
+from refnn.conformance.judging.verdict import HOPELESS, hasty
 from refnn.conformance.trial import Trial, run_trial
 
 MOST_TRIALS, MOST_VALUES = 180, 6e7  # in all the trials together
@@ -37,6 +38,13 @@ def shrink(subject: Subject, trial: Trial) -> tuple[Trial, list[str]]:
             if str(changed) not in tried and len(tried) < MOST_TRIALS and spent < MOST_VALUES:
                 spent += changed.size
                 again = run_trial(subject, trial.prop, changed)
+                if (
+                    again
+                    and HOPELESS / 4 < again.verdict.margin < HOPELESS
+                    and changed.size < 2**16
+                ):
+                    with hasty(False):  # a few runs may have overstated it
+                        again = run_trial(subject, trial.prop, changed)
                 tried[str(changed)] = again and again.without_arrays()
             yield tried.get(str(changed))
 

@@ -82,10 +82,9 @@ def _target_line(report: Report, target: str, results: list[PropertyResult]) -> 
     bad = [
         result.name.partition(".")[2] for result in counted if result.status == status != "passed"
     ]
-    parts = [
-        f"{_some(len(results), 'property', 'properties')} on "
-        f"{sum(r.cases for r in results):,} cases"
-    ]
+    more = f" (and {len(results) - len(counted)} advisory)" * (len(counted) < len(results))
+    cases = _some(sum(result.cases for result in results), "case", "cases")
+    parts = [f"{_some(len(counted), 'property', 'properties')}{more} on {cases}"]
     if bad:
         parts.insert(
             0, " in " + ", ".join(bad[:3]) + (f" and {len(bad) - 3} more" if len(bad) > 3 else "")
@@ -127,7 +126,7 @@ def summary(report: Report) -> str:
 
 
 def _some(count: int, one: str, many: str) -> str:
-    return f"{count} {one if count == 1 else many}"
+    return f"{count:,} {one if count == 1 else many}"
 
 
 def _table(report: Report, results: list[PropertyResult]) -> Table:

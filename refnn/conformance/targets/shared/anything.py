@@ -44,13 +44,14 @@ class Call(Target):
         self.result_shape: tuple[int, ...] = ()
 
     def first_case(self, format: Format, params: Arrays | None = None) -> Case:
-        """`params` are those of a module's that the call depends on; by default, all."""
+        """`params` are the module's, if they have been rounded already."""
         if params is None:
-            params = self.reference.parameters() if isinstance(self.reference, Module) else {}
+            own = self.reference.parameters() if isinstance(self.reference, Module) else {}
+            params = {name: format.rounded(p) for name, p in own.items()}
         inputs = [self.args[n] for n in self.variables] or [np.zeros(1)]
-        case = Case(format.name, self.config(), *inputs, params).floats_mapped(format.rounded)
-        inputs = [x.astype(float) for x in case.inputs.values()]
-        params = {name: p.astype(float) for name, p in case.params.items()}
+        case = Case(format.name, self.config(), *inputs).floats_mapped(format.rounded)
+        case, inputs = case.but(params=params), [x.astype(float) for x in case.inputs.values()]
+        params = {name: p.astype(float, copy=False) for name, p in params.items()}
         self.result_shape = np.shape(self._output({}, True, inputs, params))
         return case
 
@@ -99,7 +100,7 @@ class Call(Target):
         """A copy that computes in the dtype of `params`, with some steps replaced."""
         if not isinstance(self.reference, Module):
             return self.reference
-        model = self.reference._holding(self.reference.parameters() | params)
+        model = self.reference._holding(params)
         for at, layer in tree.walk(model):
             if at in self.layers:
                 own = {name: steps[at + name] for name in layer.steps if at + name in steps}
