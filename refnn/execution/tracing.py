@@ -6,6 +6,7 @@ Operators, ufuncs, indexing and `reshape` do. The rest is here, each with its de
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import autograd.numpy as anp
@@ -80,11 +81,28 @@ def row_dot(a: Array, b: Array) -> Array:
     return np.vecdot(a, b)[..., None]
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`, with its axes in memory in the order of those of `a`. That can save a copy."""
-    if type(a) is not np.ndarray or type(b) is not np.ndarray:
-        return a @ b
-    return np.matmul(a, b, np.empty_like(a, shape=(*a.shape[:-1], b.shape[-1])))
+def matmul_by_block(x: Array, matrices: Sequence[tuple[Index, Array]]) -> Array:
+    """`x[at] @ matrix` at each index of the first two axes: (p, m, n, i) -> (p, m, n, j)."""
+    shape = (*x.shape[:3], (first := matrices[0][1]).shape[1])
+    if first.size > 2048 and shape[2] < len(first):  # then the rows are cheaper to move
+        y = empty(shape, x)
+        for at, matrix in matrices:
+            rows = x[at]
+            y = put(y, at, (as_rows(rows) @ matrix).reshape(len(rows), *shape[2:]))
+        return y
+    stack = empty((*shape[:2], *first.shape), x)
+    for at, matrix in matrices:
+        stack = put(stack, at, matrix)
+    if type(x) is not np.ndarray or type(stack) is not np.ndarray:
+        return x @ stack
+    return np.matmul(x, stack, np.empty_like(x, shape=shape))  # in x's order, which saves a copy
+
+
+def outer_sum(a: Array, b: Array) -> Array:
+    """The sum of the rows' outer products: (m, n, i), (m, n, j) -> (i, j)."""
+    if a.shape[1] < a.shape[2] or len(a) == 1:  # then joining the rows moves less than m results do
+        return as_rows(a).T @ as_rows(b)
+    return (a.swapaxes(1, 2) @ b).sum(0)
 
 
 def unit_of_extreme_rows(x: Array, std: Array, eps: float) -> Array | None:

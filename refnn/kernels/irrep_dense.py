@@ -10,11 +10,11 @@ A rotation mixes the components m of one block, and W mixes the features, so the
 import math
 from collections.abc import Sequence
 
-from refnn.execution.tracing import Array, Arrays, accumulate, empty, matmul, put, token_sum
+from refnn.execution.tracing import Array, Arrays, accumulate, matmul_by_block, outer_sum, token_sum
 from refnn.kernels.steps import Step
 
 Layout = Sequence[tuple[str, int, slice]]  # each block's name, parity index and components
-Saved = tuple[Array, Array, Layout, bool]
+Saved = tuple[Array, Arrays, Layout]
 SCALARS = (0, 0)  # where 0+ lies on the parity and component axes
 
 
@@ -30,22 +30,20 @@ def _restored(x: Array, leading: tuple[int, ...]) -> Array:
 
 def irrep_dense_forward(x: Array, params: Arrays, layout: Layout) -> tuple[Array, Saved]:
     leading, x = x.shape[:-3], _by_component(x)  # (P, M, N, in)
-    W = empty((*x.shape[:2], *params["0+.kernel"].shape), x)  # (P, M, in, out)
-    for name, p, m in layout:
-        W = put(W, (p, m), params[name + ".kernel"])  # for each component of the block
-    y = matmul(x, W)  # x @ W: (P, M, N, out)
-    if has_bias := "0+.bias" in params:
+    W = [((p, m), params[name + ".kernel"]) for name, p, m in layout]  # each (in, out)
+    y = matmul_by_block(x, W)  # x @ W: (P, M, N, out)
+    if "0+.bias" in params:
         y = accumulate(y, SCALARS, params["0+.bias"])
-    return _restored(y, leading), (x, W, layout, has_bias)
+    return _restored(y, leading), (x, params, layout)
 
 
 def irrep_dense_backward(saved: Saved, dy: Array) -> Arrays:
-    x, W, layout, has_bias = saved
+    x, params, layout = saved
     leading, dy = dy.shape[:-3], _by_component(dy)  # (P, M, N, out)
-    dx = matmul(dy, W.swapaxes(2, 3))  # dy @ Wᵀ: (P, M, N, in)
-    dW = x.swapaxes(2, 3) @ dy  # (P, M, in, out)
-    grads = {name + ".kernel": dW[p, m].sum(0) for name, p, m in layout}
-    if has_bias:
+    transposed = [((p, m), params[name + ".kernel"].T) for name, p, m in layout]
+    dx = matmul_by_block(dy, transposed)  # dy @ Wᵀ: (P, M, N, in)
+    grads = {name + ".kernel": outer_sum(x[p, m], dy[p, m]) for name, p, m in layout}  # Σ xᵀ dy
+    if "0+.bias" in params:
         grads["0+.bias"] = token_sum(dy[SCALARS])  # (out,)
     return {"x": _restored(dx, leading), **grads}
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from refnn.core.arrays import Array, Arrays, Shape
 from refnn.core.parameter import Initializer, Parameter
-from refnn.execution.blocks import Block, even_slices
 from refnn.irreps.layout import blocks, layout_of
 from refnn.kernels.dropout import Drop
 from refnn.kernels.irrep_dense import DENSE_STEPS
@@ -16,8 +15,6 @@ from refnn.layers import options
 from refnn.layers.initializers import lecun_normal, zeros
 from refnn.layers.layer import Layer, checked_width
 from refnn.layers.parts import commonest_width
-
-VALUES_PER_BLOCK = 2**21  # of the kernels, which the step repeats for each component
 
 
 def _kernel_shapes(layer: Any, shape: Any) -> dict[str, tuple[int, int]]:
@@ -82,14 +79,6 @@ class IrrepDense(Layer):
                 f"parameters are for P = {own[0]} and max_degree = {own[1]}"
             )
         return (*shape[:-1], self.features)
-
-    def _blocks(self, arrays: Arrays) -> tuple[list[Block], int]:
-        """The output features of a very wide layer, a few at a time."""
-        at_most = VALUES_PER_BLOCK // math.prod(arrays["x"].shape[-3:])
-        if self.features <= at_most:
-            return [], 0
-        parts = [(..., part) for part in even_slices(self.features, max(at_most, 16))]
-        return [Block(n, dict.fromkeys(self._own, part), part) for n, part in enumerate(parts)], 0
 
     def _default_steps(self) -> Steps:
         return DENSE_STEPS

@@ -34,7 +34,7 @@ from refnn.layers.initializers import lecun_normal, tensor_lecun_normal, zeros
 from refnn.layers.irrep_dense import IrrepDense
 from refnn.layers.layer import FLOAT32, Layer, Plan, Saved
 
-VALUES_PER_BLOCK = 2**18  # of the widest intermediate
+VALUES_PER_BLOCK = 2**19  # of the widest intermediate
 POINTS_PER_BLOCK = 256  # with fewer, building W costs more than the cache saves
 
 
@@ -147,7 +147,7 @@ class IrrepTensor(Layer):
         width = max(components * arrays["kernel"].shape[5] ** 2, 32)
         points = math.prod(leading)
         load = width * max(points, arrays["x1"].shape[-2])  # of one feature: W x1, or W itself
-        if load * features <= VALUES_PER_BLOCK // 2 or not points:
+        if load * features <= 3 * VALUES_PER_BLOCK or not points:
             return [], 0
         cuts = [[slice(None)] for _ in leading]
         if leading:

@@ -2,10 +2,13 @@
 
 import autograd
 import numpy as np
+import pytest
 from hypothesis import given, settings
 
+from refnn.irreps import blocks
 from tests.layers.helpers import (
     assert_close,
+    dense_case,
     dense_cases,
     encoder_cases,
     finite_difference,
@@ -39,3 +42,16 @@ def test_second_derivatives_match_finite_differences(case):
     # The differences' error is a share of the largest entry of all.
     assert_close(*(np.concatenate(list(d.values()), None) for d in (product, expected)), 1e-7)
     assert_close(autograd.make_jvp(gradient)(case.arrays())(case.direction())[1], product, 1e-10)
+
+
+@pytest.mark.parametrize("points", [0, 3, 70])
+def test_a_wide_dense_is_its_formula_with_few_points_and_with_many(points):
+    case = dense_case((points, 2, 4, 50), 60, 0)
+    arrays = case.arrays()
+    for block in blocks(2, 1):
+        at = np.s_[:, block.parity, block.components]
+        bias = arrays["0+.bias"] if block.name == "0+" else 0
+        assert_close(case(arrays)[at], arrays["x"][at] @ arrays[f"{block.name}.kernel"] + bias)
+    assert_close(case.gradients(), case.gradients(by_hand=False))
+    expected = finite_difference(autograd.grad(case.loss), arrays, case.direction())
+    assert_close(case.hessian_product(), expected, 1e-7)

@@ -70,7 +70,7 @@ def test_blocks_change_nothing(leading, monkeypatch):
         return {"y": layer(x1, x2), "dx1": dx1, "dx2": dx2, "second": second, **grads.parameters()}
 
     whole = results()
-    monkeypatch.setattr(irrep_tensor, "VALUES_PER_BLOCK", 1000)
+    monkeypatch.setattr(irrep_tensor, "VALUES_PER_BLOCK", 300)
     monkeypatch.setattr(irrep_tensor, "POINTS_PER_BLOCK", 16)
     assert len(layer.forward(x1, x2)[1].job.blocks) > 1
     assert_close(results(), whole)
