@@ -128,7 +128,7 @@ def to_mask_keywords(
 
 
 # Each shape runs a few times, so compiling is nearly all the work.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _jitted = functools.partial(jax.jit, static_argnums=0, compiler_options=_QUICK)
 
 

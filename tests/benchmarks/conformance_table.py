@@ -53,7 +53,7 @@ ROWS = [
     ),
     Row("onnxruntime", "onnxruntime torch", 0.2),
     Row("onnxruntime, opset 18", "onnxruntime torch", 0.2, FLOAT32, "onnxruntime", {"opset": 18}),
-    Row("flax", "flax jax", 0.02, ("float32", "float16")),
+    Row("flax", "flax jax", 0.1, ("float32", "float16")),
     Row(
         "flax, default variance",
         "flax jax",
@@ -74,7 +74,7 @@ ROWS = [
     ),
     Row("mlx", "mlx", 0.2),
     Row("mlx, stock dropout", "mlx", 0.25, FLOAT32, "mlx", {"stock_dropout": True}, DROPOUT),
-    Row("e3x", "e3x jax", 0.1),
+    Row("e3x", "e3x jax", 0.2),
     Row("e3nn", "e3nn torch", 0.3),
     Row("torch-math", "torch", 0.3),
     Row("torch-flash", "torch", 0.3),

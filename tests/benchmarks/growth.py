@@ -101,7 +101,7 @@ def main():
         with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
             small, large = make(1, Path(first)), make(10, Path(second))
             for name in small:
-                usual, tenfold = seconds(small[name], large[name], rounds=1)
+                usual, tenfold = seconds(small[name], large[name])
                 grown = make.__name__.removeprefix("by_")
                 rounded = float(f"{1e3 * usual:.2g}")
                 print(f"| {name} | {grown} | {rounded:g} | {tenfold / usual:.0f} |")

@@ -56,14 +56,16 @@ def main():
     long.limits = {"length": 2048}
     rows = {"`assert_matches`, passing": asserting(layer(x))}
     for name in ASSERTED:
-        rows[f"the same, naming `{name}`"] = asserting(Numpy(name).encoder_forward(case))
-    rows["the same, on a fault with no name"] = asserting(layer(x) + np.roll(x, 5, 1) ** 2 / 100)
+        rows[f"`assert_matches`, naming `{name}`"] = asserting(Numpy(name).encoder_forward(case))
+    rows["`assert_matches`, on a fault with no name"] = asserting(
+        layer(x) + np.roll(x, 5, 1) ** 2 / 100
+    )
     rows["encoder and Dense"] = command("numpy", "--only=encoder.*", "--only=dense.*")
     rows["their outputs and gradients, with no judge"] = lambda: backend_alone(["encoder", "dense"])
     for target in (*KERNELS, "encoder"):
         rows[f"`{target}`"] = command("numpy", f"--only={target}.*")
         if fault := FAULTS.get(target):
-            rows[f"the same, naming `{fault}`"] = command(
+            rows[f"`{target}`, naming `{fault}`"] = command(
                 "numpy", f"--only={target}.*", f"--inject={fault}"
             )
     rows["`attention` at length 2,048 alone, failing"] = lambda: check(long, only="attention.*")
