@@ -35,7 +35,11 @@ MOST_HELPERS = 3
 OVERHEAD = 20_000  # of a case, in values
 LEAST_WORK = 2**23  # in values; less is done before a helper has started
 LARGEST = 2**25  # values in a case, which bounds a helper's memory and its files
-_HELPER = "import sys, refnn.conformance.ahead as a; a.serve(*sys.argv[1:])"
+_HELPER = """import sys
+sys.path.insert(0, sys.argv[1])  # this copy of refnn, whichever is installed
+from refnn.conformance.ahead import serve
+serve(*sys.argv[2:])
+"""
 
 
 @contextlib.contextmanager
@@ -68,9 +72,10 @@ def computing_ahead(
         # The check's property and case, and whether the backend returns extras such as lse.
         reached = np.memmap(folder / "reached", np.int64)
         for number in range(helpers):
-            (folder / f"jobs-{number}").write_text(json.dumps([__file__, jobs[number::helpers]]))
+            (own := folder / f"jobs-{number}").write_text(json.dumps(jobs[number::helpers]))
+            arguments = Path(__file__).parents[2], own, str(os.getpid())
             helper = subprocess.Popen(
-                [sys.executable, "-P", "-c", _HELPER, folder / f"jobs-{number}", str(os.getpid())],
+                [sys.executable, "-P", "-c", _HELPER, *arguments],
                 stderr=subprocess.DEVNULL,
             )
             stack.callback(helper.wait)
@@ -93,14 +98,14 @@ def computing_ahead(
 
 def serve(path: str, parent: str) -> None:
     """A helper's side."""
-    folder, (source, jobs) = Path(path).parent, json.loads(Path(path).read_bytes())
+    folder, jobs = Path(path).parent, json.loads(Path(path).read_bytes())
     reached = np.memmap(folder / "reached", np.int64)
     threadpool_limits(1, "blas")
 
     def is_wanted() -> bool:
         return os.getppid() == int(parent) or os.name != "posix"
 
-    for prop, number, target, text, function, products in jobs if source == __file__ else ():
+    for prop, number, target, text, function, products in jobs:
         if (prop, number) <= tuple(reached[:2]) or not is_wanted():
             continue
         recipe = parse_recipe(TARGETS[target], text)
