@@ -49,8 +49,8 @@ def computing_ahead(
     # A user's reference exists in this process alone.
     props = [p for p, own in recipes.items() if own and p.is_direct and not p.target.is_users]
     work = sum(recipe.size + OVERHEAD for prop in props for recipe in recipes[prop])
-    helpers = min(core_count() - 1, MOST_HELPERS) if work > LEAST_WORK else 0
-    if not helpers:
+    cores = core_count() if work > LEAST_WORK else 1
+    if not (helpers := min(cores - 1, MOST_HELPERS)):
         yield lambda *_: []
         return
     jobs = [
@@ -64,7 +64,7 @@ def computing_ahead(
         blas = ThreadpoolController().select(user_api="blas")
         for subject in subjects.values():
             stack.callback(setattr, subject, "setting", subject.setting)
-            subject.setting = functools.partial(blas.limit, limits=core_count())
+            subject.setting = functools.partial(blas.limit, limits=cores)
         stack.enter_context(blas.limit(limits=1))
         temporary = tempfile.TemporaryDirectory(prefix="refnn-", ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(temporary))

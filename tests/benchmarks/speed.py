@@ -4,10 +4,12 @@ env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python -m tests.benchmarks.speed
 """
 
 import argparse
+import atexit
 import functools
 import importlib
 import io
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -60,6 +62,7 @@ OTHER_DENSE_SIZES = [(7, 2, 1, 12), (300, 1, 4, 48), (21, 2, 3, 200), (9000, 2, 
 def release(commit):
     """That commit's package, under another name."""
     folder = Path(tempfile.mkdtemp(prefix="refnn-"))
+    atexit.register(shutil.rmtree, folder)
     archive = subprocess.run(["git", "archive", commit, "refnn"], capture_output=True, check=True)
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")

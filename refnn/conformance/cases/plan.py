@@ -144,10 +144,10 @@ def plan(
     mixed = _within_budget(mixed, effort)
     mixed = (_with_few_shapes(mixed) if compiles else mixed) + needed
     mixed = [recipe for recipe in mixed if recipe.size <= max(LARGEST_PLANNED, smallest)]
-    mixed.sort(key=lambda recipe: (recipe.size > max(COSTLY, 4 * smallest)) + (recipe.size > 2**20))
     if is_forced_large:
-        mixed.sort(key=lambda recipe: recipe.size)
-    return Plan(mixed, limits, effort / 4 if is_forced_large or compiles else effort)
+        return Plan(sorted(mixed, key=lambda recipe: recipe.size), limits, effort / 4)
+    mixed.sort(key=lambda recipe: (recipe.size > max(COSTLY, 4 * smallest)) + (recipe.size > 2**20))
+    return Plan(mixed, limits, effort / 4 if compiles else effort)
 
 
 def _options(recipe: Recipe) -> set[tuple[str, Any]]:
